@@ -1,0 +1,171 @@
+"""Turning users' input into arrays, and refusing what is wrong with a message that says why.
+
+Shapes are checked always. Values are checked when they are concrete; under `jit` a failed check
+becomes NaN instead, through `require` and `nan_unless`.
+"""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pgjax.struct import PyTree
+
+Index = tuple[int, ...]
+
+# Far above the rounding of a float32 row, far below a mistyped digit.
+ROW_SUM_TOLERANCE = 2e-5
+
+
+def is_concrete(*trees: PyTree) -> bool:
+    """Whether every leaf has a value now, as opposed to being traced."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: PyTree) -> Any:
+    """NumPy for concrete input, where it compiles nothing and stays concrete inside `jit`."""
+    return np if is_concrete(*trees) else jnp
+
+
+def as_numbers(value: Any, name: str) -> Any:
+    """Any array-like as a NumPy array in its own precision, or as a JAX array when traced."""
+    if not is_concrete(value):
+        return jnp.asarray(value)
+    try:
+        array = np.asarray(value.toarray() if hasattr(value, "toarray") else value)
+    except ValueError:
+        raise ValueError(f"{name} is ragged: its rows must all have the same length.") from None
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        got = array.dtype if array.ndim else type(value).__name__
+        raise ValueError(f"{name} must be an array of real numbers, but got {got}.")
+    return array
+
+
+def as_float(value: Any, name: str) -> jax.Array:
+    """A JAX array of at least float32; integers and booleans take the default float type."""
+    array = value if isinstance(value, jax.Array) else as_numbers(value, name)
+    if not jnp.issubdtype(array.dtype, jnp.floating) or getattr(array, "weak_type", False):
+        return to_device(array, float)
+    return to_device(array, jnp.promote_types(array.dtype, jnp.float32))
+
+
+def to_device(array: Any, dtype: Any) -> jax.Array:
+    """A JAX array of `dtype` that stays concrete inside `jit` if `array` is."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if not is_concrete(array):
+        return jnp.asarray(array, dtype)
+    if isinstance(array, jax.Array) and array.dtype == dtype and not array.weak_type:
+        return array
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.array(array, dtype))
+
+
+def as_float_tree(tree: PyTree, name: str) -> PyTree:
+    """A pytree with float leaves. A nested list of plain numbers is one array, not a tree."""
+    leaves = jax.tree.leaves(tree)
+    if not leaves:
+        raise ValueError(f"{name} must hold at least one array, but got {tree!r}.")
+    if isinstance(tree, list | tuple) and all(isinstance(leaf, numbers.Real) for leaf in leaves):
+        tree = tree if hasattr(tree, "_fields") else as_numbers(tree, name)
+    return jax.tree.map(lambda leaf: as_float(leaf, name), tree)
+
+
+def as_params(params: PyTree) -> PyTree:
+    """Parameters as a pytree of floats, none of them NaN."""
+    params = as_float_tree(params, "params")
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if is_concrete(leaf):
+            name = f"params{jax.tree_util.keystr(path)}"
+            require(~np.isnan(np.asarray(leaf)), name, "is NaN. Parameters must be numbers.")
+    return params
+
+
+def as_key(key: Any) -> jax.Array:
+    """One typed PRNG key, from either of JAX's two forms."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+        return key
+    if dtype == np.uint32 and shape == (2,):
+        return jax.random.wrap_key_data(key)
+    got = repr(key) if shape is None else f"an array of shape {shape}"
+    raise ValueError(f"key must be one PRNG key, such as jax.random.key(0), but got {got}.")
+
+
+def as_count(value: Any, name: str, minimum: int = 1) -> int:
+    """A Python integer of at least `minimum`. Whole floats, such as 1e5, count."""
+    if not is_concrete(value):
+        raise ValueError(f"{name} sets a shape, so it cannot be traced: make it a static argument.")
+    number = value.item() if getattr(value, "shape", None) == () else value
+    is_real = isinstance(number, numbers.Real) and not isinstance(number, bool)
+    if not (is_real and float(number).is_integer() and number >= minimum):
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, but got {value!r}.")
+    return int(number)
+
+
+def as_fraction(value: Any, name: str) -> jax.Array:
+    """An array with entries in [0, 1], such as γ or λ; NaN where a traced one is outside."""
+    array = as_numbers(value, name)
+    inside = (array >= 0) & (array <= 1)
+    require(inside, name, lambda at: f"is {array[at]:g}, but must lie in [0, 1].")
+    fraction = as_float(array, name)
+    return fraction if is_concrete(array) else jnp.where(inside, fraction, jnp.nan)
+
+
+def require(ok: Any, name: str, problem: str | Callable[[Index], str]) -> Any:
+    """Raise "`name`[index] `problem`" at the first False in `ok`.
+
+    When `ok` is traced nothing can be raised: the result is then `ok.all()`, for `nan_unless`.
+    """
+    if not is_concrete(ok):
+        return ok.all()
+    ok = np.asarray(ok)
+    if ok.all():
+        return True
+    index = tuple(int(i) for i in np.unravel_index(np.argmin(ok), ok.shape))
+    place = f"{name}{list(index)}" if index else name
+    raise ValueError(f"{place} {problem if isinstance(problem, str) else problem(index)}")
+
+
+def nan_unless(ok: Any, tree: PyTree) -> PyTree:
+    """`tree`, or NaN in its place and in its derivatives where the scalar `ok` is False."""
+    if ok is True:
+        return tree
+    # A product, since `where` would hand back a plausible gradient of zero.
+    return jax.tree.map(lambda leaf: leaf * jnp.where(ok, 1.0, jnp.nan), tree)
+
+
+def require_distribution(
+    probs: Any, name: str, remedy: str = "", tolerance: float = ROW_SUM_TOLERANCE
+) -> Any:
+    """`require` that the last axis of `probs` holds probabilities that sum to one."""
+    signs = require(
+        probs >= 0, name, lambda at: f"is {probs[at]:g}, but a probability must lie in [0, 1]."
+    )
+    sums = probs.sum(-1, dtype=np.float64 if is_concrete(probs) else None)
+    remedy = remedy or "Divide it by its sum."
+    return signs & require(
+        abs(sums - 1) <= tolerance, name, lambda at: f"sums to {sums[at]:.7g}, not 1. {remedy}"
+    )
+
+
+def require_shape(array: Any, name: str, shape: tuple[int, ...], axes: str) -> None:
+    """Raise unless `array` has `shape`, whose axes are described by `axes`, such as "[S, A]"."""
+    if array.shape != shape:
+        swapped = " Its axes look swapped." if sorted(array.shape) == sorted(shape) else ""
+        raise ValueError(f"{name} must have shape {axes} = {shape}, not {array.shape}.{swapped}")
+
+
+def require_memory(num_bytes: float, what: str, remedy: str) -> None:
+    """Refuse at once a job whose arrays cannot fit in the default device's memory."""
+    import psutil
+
+    on_device = jax.local_devices()[0].memory_stats() or {}
+    limit = on_device.get("bytes_limit") or psutil.virtual_memory().total
+    if num_bytes > limit:
+        raise ValueError(
+            f"{what} needs about {num_bytes / 1e9:,.1f} GB of memory, "
+            f"and there are {limit / 1e9:,.1f} GB. {remedy}"
+        )

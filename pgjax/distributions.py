@@ -1,0 +1,191 @@
+"""Distributions over actions, with their entropy and KL divergence."""
+
+import math
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from pgjax import checks, draws
+from pgjax.struct import Struct, static
+
+
+class Distribution(Protocol):
+    """What a policy returns. distrax's distributions fit."""
+
+    def sample(self, *, seed: jax.Array) -> jax.Array: ...
+
+    def log_prob(self, value: jax.Array, /) -> jax.Array: ...
+
+
+class Categorical(Struct):
+    """A distribution over the last axis of `logits` or of `probs` [..., A].
+
+    A logit of −inf rules its action out, with finite gradients. `probs` are divided by their sum.
+    Probabilities near 0 and 1 and their derivatives keep their relative accuracy.
+
+    >>> print(f"{pg.Categorical([0, 1, -jnp.inf]).entropy():.4f}")
+    0.5822
+    """
+
+    weights: jax.Array
+    logarithmic: bool = static()
+
+    def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
+        if (logits is None) == (probs is None):
+            raise ValueError("Categorical takes one of logits and probs.")
+        name = "probs" if logits is None else "logits"
+        weights = checks.as_float(probs if logits is None else logits, name)
+        if weights.ndim == 0:
+            raise ValueError(f"{name} needs a last axis with one entry per action, not a scalar.")
+        vars(self).update(weights=weights, logarithmic=probs is None)
+        self._check_values()
+
+    @property
+    def num_actions(self) -> int:
+        return self.weights.shape[-1]
+
+    @property
+    def probs(self) -> jax.Array:
+        """π [..., A]."""
+        if self.logarithmic:
+            shifted, others = self._shifted()
+            return jnp.exp(shifted) / (1 + others)
+        valid = (self.weights >= 0).all(-1, keepdims=True)
+        return self.weights / jnp.where(valid, self.weights.sum(-1, keepdims=True), jnp.nan)
+
+    @property
+    def logits(self) -> jax.Array:
+        """ln π [..., A], which is −inf with a gradient of 0 where π is 0."""
+        if self.logarithmic:
+            shifted, others = self._shifted()
+            return jnp.where(shifted == -jnp.inf, -jnp.inf, shifted - jnp.log1p(others))
+        probs = self.probs
+        return jnp.where(probs == 0, -jnp.inf, jnp.log(jnp.where(probs == 0, 1, probs)))
+
+    def masked(self, allowed: Any) -> "Categorical":
+        """This distribution given that the action is one of those `allowed` [..., A]."""
+        allowed = checks.as_numbers(allowed, "action_mask")
+        if allowed.shape[-1:] != (self.num_actions,):
+            raise ValueError(
+                f"action_mask has shape {allowed.shape}, but there are {self.num_actions} actions."
+            )
+        xp = checks.namespace(allowed, self.weights)
+        kept = xp.where(allowed, self.weights, -xp.inf if self.logarithmic else 0)
+        return Categorical(kept) if self.logarithmic else Categorical(probs=kept)
+
+    def sample(self, seed: jax.Array) -> jax.Array:
+        """One action [...] for each row, from the PRNG key `seed`."""
+        return draws.draw_index(seed, self.probs)
+
+    def log_prob(self, action: ArrayLike) -> jax.Array:
+        """ln π(action) [...]. An action that does not exist is an error, or NaN under `jit`."""
+        index = checks.as_numbers(action, "action")
+        exists = (index >= 0) & (index < self.num_actions) & (index % 1 == 0)
+        last = self.num_actions - 1
+        checks.require(exists, "action", lambda at: f"is {index[at]}, not one of 0 to {last}.")
+        chosen = index[..., None] == jnp.arange(self.num_actions)
+        scale = jnp.where(exists, 1.0, jnp.nan)[..., None]
+        return jnp.where(chosen, self.logits * scale, 0 * scale).sum(-1)
+
+    def entropy(self) -> jax.Array:
+        """−Σ π ln π [...]."""
+        probs = self.probs
+        return -jnp.sum(probs * jnp.where(probs == 0, 0, self.logits), axis=-1)
+
+    def kl_divergence(self, other: "Categorical") -> jax.Array:
+        """KL(self ‖ other) = Σ π ln(π / π′) [...]."""
+        mine, theirs = self.logits, other.logits
+        both = (mine != -jnp.inf) & (theirs != -jnp.inf)
+        ratio = jnp.where(both, mine, 0) - jnp.where(both, theirs, 0)
+        unsupported = ((mine != -jnp.inf) & ~both).any(-1)
+        return jnp.where(unsupported, jnp.inf, jnp.sum(self.probs * ratio, axis=-1))
+
+    def _shifted(self) -> tuple[jax.Array, jax.Array]:
+        """The logits less their largest, and Σ exp of all but that one."""
+        is_top = jnp.argmax(self.weights, -1, keepdims=True) == jnp.arange(self.num_actions)
+        top = jnp.where(is_top, self.weights, 0).sum(-1, keepdims=True)
+        # With a constant 0 at the top, its derivative is minus the sum of the others', where the
+        # usual 1 − π would cancel.
+        at_top = jnp.where(jnp.isfinite(top), jnp.zeros_like(top), jnp.nan)
+        shifted = jnp.where(is_top, at_top, self.weights - top)
+        return shifted, jnp.where(is_top, 0, jnp.exp(shifted)).sum(-1, keepdims=True)
+
+    def _check_values(self) -> None:
+        if not checks.is_concrete(self.weights):
+            return
+        name, floor = ("logits", -math.inf) if self.logarithmic else ("probs", 0)
+        weights = checks.as_numbers(self.weights, name)
+        checks.require(
+            (weights >= floor) & (weights < math.inf),
+            name,
+            lambda at: f"is {weights[at]:g}, but must lie in [{floor}, inf).",
+        )
+        checks.require((weights > floor).any(-1), name, "rules out every action; allow one.")
+
+
+class Normal(Struct):
+    """Independent Gaussians over an action [..., D], or over a scalar one.
+
+    The last axis is the action's: log-probability, entropy and KL sum over it.
+    """
+
+    mean: jax.Array
+    std: jax.Array
+
+    def __init__(self, mean: Any, std: Any) -> None:
+        mean, std = checks.as_float(mean, "mean"), checks.as_float(std, "std")
+        checks.require(checks.as_numbers(std, "std") >= 0, "std", "must not be negative or NaN.")
+        mean, std = jnp.broadcast_arrays(mean, std)
+        vars(self).update(mean=mean, std=std)
+
+    def sample(self, seed: jax.Array) -> jax.Array:
+        """One action, shaped like the mean, from the PRNG key `seed`."""
+        return self.mean + self.std * jax.random.normal(seed, self.mean.shape, self.mean.dtype)
+
+    def log_prob(self, action: ArrayLike) -> jax.Array:
+        """ln N(action; mean, std²) [...]."""
+        z = (checks.as_float(action, "action") - self.mean) / self.std
+        return self._total(-0.5 * z**2 - jnp.log(self.std) - 0.5 * math.log(2 * math.pi))
+
+    def entropy(self) -> jax.Array:
+        """Σ ln(std √(2πe)) [...]."""
+        return self._total(jnp.log(self.std) + 0.5 * math.log(2 * math.pi * math.e))
+
+    def kl_divergence(self, other: "Normal") -> jax.Array:
+        """KL(self ‖ other) [...]."""
+        log_ratio = 2 * jnp.log(self.std / other.std)
+        shift = (self.mean - other.mean) / other.std
+        return self._total(0.5 * (jnp.expm1(log_ratio) - log_ratio + shift**2))
+
+    def _total(self, parts: jax.Array) -> jax.Array:
+        return parts.sum(-1) if self.mean.ndim else parts
+
+
+def as_categorical(distribution: Any, num_actions: int) -> Categorical:
+    """Any single distribution over the actions 0 to `num_actions` − 1 as a `Categorical`."""
+    if isinstance(distribution, Categorical):
+        return distribution
+    action = jax.eval_shape(lambda: distribution.sample(seed=jax.random.key(0)))
+    if action.shape or jnp.issubdtype(action.dtype, jnp.floating):
+        raise ValueError(
+            f"The policy returns a {type(distribution).__name__}, but this problem's actions are "
+            "discrete: return a pg.Categorical."
+        )
+    count = getattr(distribution, "num_categories", num_actions)
+    return Categorical(jax.vmap(distribution.log_prob)(jnp.arange(count)))
+
+
+def entropy(distribution: Any) -> jax.Array:
+    """The entropy of a distribution, or of an array of logits [..., A]."""
+    return _or_logits(distribution).entropy()
+
+
+def kl_divergence(first: Any, second: Any) -> jax.Array:
+    """KL(first ‖ second) of two distributions, or of two arrays of logits [..., A]."""
+    return _or_logits(first).kl_divergence(_or_logits(second))
+
+
+def _or_logits(distribution: Any) -> Any:
+    return distribution if hasattr(distribution, "log_prob") else Categorical(distribution)

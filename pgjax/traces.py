@@ -1,0 +1,57 @@
+"""Eligibility traces over pytrees."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pgjax import checks
+from pgjax.returns import align_on_time
+from pgjax.struct import PyTree
+
+
+def trace_step(trace: PyTree, increment: PyTree, decay: Any) -> PyTree:
+    """decay · trace + increment, leaf by leaf. A trace may start as the number 0.
+
+    An array `decay` is aligned on the leaves' leading axes, which are then a batch.
+    """
+    increment = checks.as_float_tree(increment, "increment")
+    if isinstance(trace, int | float):
+        trace = jax.tree.map(lambda leaf: jnp.full_like(leaf, trace), increment)
+    return _step(checks.as_float_tree(trace, "trace"), increment, checks.as_float(decay, "decay"))
+
+
+def eligibility_traces(increments: PyTree, decays: Any) -> PyTree:
+    """eₜ = incrementsₜ + decaysₜ₋₁ eₜ₋₁, for a pytree of arrays [T, ...].
+
+    `decays` is the forward view's κ, unshifted: a scalar, [T], or [T, batch].
+
+    >>> print(pg.eligibility_traces([1, 1, 1], [0.5, 0, 0.9]))
+    [1.  1.5 1. ]
+    """
+    increments = checks.as_float_tree(increments, "increments")
+    if any(leaf.ndim == 0 for leaf in jax.tree.leaves(increments)):
+        raise ValueError("increments needs a first axis of time; for one step use trace_step.")
+    return _traces(increments, checks.as_float(decays, "decays"))
+
+
+@jax.jit
+def _step(trace: PyTree, increment: PyTree, decay: jax.Array) -> PyTree:
+    def leaf_step(old: jax.Array, new: jax.Array) -> jax.Array:
+        return align_on_time(decay, "decay", new.shape).astype(new.dtype) * old + new
+
+    return jax.tree.map(leaf_step, trace, increment)
+
+
+@jax.jit
+def _traces(increments: PyTree, decays: jax.Array) -> PyTree:
+    def leaf_traces(leaf: jax.Array) -> jax.Array:
+        def step(decayed: jax.Array, now: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+            trace = decayed + now[0]
+            return now[1] * trace, trace
+
+        aligned = align_on_time(decays, "decays", leaf.shape).astype(leaf.dtype)
+        aligned = jnp.broadcast_to(aligned, (len(leaf), *aligned.shape[1:]))
+        return jax.lax.scan(step, jnp.zeros_like(leaf, shape=leaf.shape[1:]), (leaf, aligned))[1]
+
+    return jax.tree.map(leaf_traces, increments)
