@@ -1,0 +1,1 @@
+"""Environments: the protocol, finite MDPs, LQR, and one module for each outside format."""

@@ -1,0 +1,221 @@
+"""A finite MDP as a list of outcomes, which is both solved exactly and sampled."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from pgjax import checks, draws
+from pgjax.criteria import Criterion, as_criterion
+from pgjax.distributions import Categorical
+from pgjax.envs import tables
+from pgjax.envs.protocol import Environment, Transition
+from pgjax.policies import Policy, as_policy
+from pgjax.struct import PyTree
+
+
+class FiniteMDP(Environment):
+    """S states, A actions, and K outcomes of each action. Build one with a `from_` method.
+
+    Attributes:
+        probs: [S, A, K], each row summing to one.
+        successors: [S, A, K], or None for a dense MDP, where K = S and outcome k is state k.
+        rewards: [S, A, K], or [S, A, 1] where they do not depend on the outcome.
+        terminated: booleans that broadcast to [S, A, K], or None if nothing ends an episode.
+        initial: the start distribution [S].
+        action_mask: [S, A], True where an action is allowed.
+        observed: what the policy sees in each state, [S, ...], or None for the state's index.
+
+    A stack of MDPs has one more leading axis on each of these.
+    """
+
+    probs: jax.Array
+    successors: jax.Array | None
+    rewards: jax.Array
+    terminated: jax.Array | None
+    initial: jax.Array
+    action_mask: jax.Array
+    observed: PyTree
+
+    @classmethod
+    def from_dense(
+        cls,
+        transitions: Any,
+        rewards: Any,
+        initial: Any,
+        criterion: Criterion,
+        *,
+        terminal: Any = None,
+        observations: Any = None,
+        action_mask: Any = None,
+    ) -> Self:
+        """An MDP from `transitions[s, a, s′]`.
+
+        Args:
+            transitions: [S, A, S]. Rows of terminal states and masked actions are ignored.
+            rewards: [S], paid on leaving a state; [S, A]; or [S, A, S]. −inf masks an action.
+            initial: the start distribution [S].
+            criterion: `Discounted`, `Episodic` or `Average`.
+            terminal: booleans [S]. Entering such a state ends the episode.
+            observations: [S, ...], what the policy sees; by default the state's index.
+            action_mask: [S, A], True where an action is allowed.
+
+        >>> pg.FiniteMDP.from_dense([[[0.7, 0.3]], [[0.1, 0.9]]], [1, 0], [1, 0], pg.Average())
+        FiniteMDP(2 states, 1 actions, dense, Average())
+        """
+        fields = tables.from_dense(transitions, rewards, initial, terminal, action_mask)
+        return cls(as_criterion(criterion), *fields, None).with_observations(observations)
+
+    @classmethod
+    def from_outcomes(
+        cls,
+        probs: Any,
+        successors: Any,
+        rewards: Any,
+        terminated: Any,
+        initial: Any,
+        criterion: Criterion,
+        *,
+        observations: Any = None,
+        action_mask: Any = None,
+    ) -> Self:
+        """An MDP from the K outcomes of each action: four arrays [S, A, K].
+
+        Pad short rows with probability 0. One successor may appear twice. `rewards` may also be
+        [S] or [S, A], and `terminated` None. The rest is as in `from_dense`.
+        """
+        fields = tables.from_outcomes(probs, successors, rewards, terminated, initial, action_mask)
+        return cls(as_criterion(criterion), *fields, None).with_observations(observations)
+
+    def with_observations(self, observations: Any) -> Self:
+        """The same MDP, whose policy sees `observations[s]`, or the index s if None."""
+        require_single(self)
+        return self.replace(observed=tables.as_observations(observations, self.num_states))
+
+    @property
+    def num_states(self) -> int:
+        return self.probs.shape[-3]
+
+    @property
+    def num_actions(self) -> int:
+        return self.probs.shape[-2]
+
+    @property
+    def num_outcomes(self) -> int:
+        return self.probs.shape[-1]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """() for one MDP, and (B,) for a stack."""
+        return self.probs.shape[:-3]
+
+    @property
+    def observations(self) -> PyTree:
+        """What the policy sees in each state, [S, ...]."""
+        if self.observed is not None:
+            return self.observed
+        return jnp.broadcast_to(jnp.arange(self.num_states, dtype=jnp.int32), self.initial.shape)
+
+    def outcomes(self) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+        """Probabilities, successors, rewards and terminations, each at its full [S, A, K]."""
+        shape, successors = self.probs.shape, self.successors
+        if successors is None:
+            successors = jnp.arange(self.num_states, dtype=jnp.int32)
+        return (
+            self.probs,
+            jnp.broadcast_to(successors, shape),
+            jnp.broadcast_to(self.rewards, shape),
+            jnp.broadcast_to(False if self.terminated is None else self.terminated, shape),
+        )
+
+    def action_distribution(self, params: PyTree, policy: Policy) -> Categorical:
+        """The policy in every state, [S, A], with the mask applied."""
+        if policy.table and self.observed is None:
+            return Categorical(**{policy.table: params}).masked(self.action_mask)
+        return jax.vmap(policy, (None, 0, 0))(params, self.observations, self.action_mask)
+
+    def reset(self, key: jax.Array) -> jax.Array:
+        return draws.draw_index(key, self.initial)
+
+    def step(self, key: jax.Array, state: jax.Array, action: jax.Array) -> Transition:
+        outcome = (state, action, draws.draw_index(key, self.probs[state, action]))
+        _, successors, rewards, terminated = self.outcomes()
+        return Transition(successors[outcome], rewards[outcome], terminated[outcome])
+
+    def observe(self, state: jax.Array) -> PyTree:
+        if self.observed is None:
+            return state
+        return jax.tree.map(lambda table: table[state], self.observed)
+
+    def allowed_actions(self, state: jax.Array) -> jax.Array:
+        return self.action_mask[state]
+
+    def __repr__(self) -> str:
+        if not hasattr(self.probs, "shape"):
+            return f"FiniteMDP(probs={self.probs!r}, ...)"
+        stack = "".join(f"{size} × " for size in self.batch_shape)
+        form = "dense" if self.successors is None else f"{self.num_outcomes} outcomes"
+        sizes = f"{self.num_states} states, {self.num_actions} actions"
+        return f"{stack}FiniteMDP({sizes}, {form}, {self.criterion})"
+
+
+def require_single(mdp: Any) -> None:
+    """Raise unless `mdp` is one finite MDP."""
+    if not isinstance(mdp, FiniteMDP):
+        raise ValueError(
+            f"mdp must be a pg.FiniteMDP, but got {type(mdp).__name__}. Build one with "
+            "pg.FiniteMDP.from_dense or pg.from_gymnasium; the order is params, policy, mdp."
+        )
+    if mdp.batch_shape:
+        raise ValueError(
+            f"mdp is a stack of {mdp.batch_shape[0]} MDPs, which only compare and train take. "
+            "Map over it with jax.vmap."
+        )
+
+
+def checked_params(params: PyTree, policy: Policy, mdp: FiniteMDP) -> PyTree:
+    """`params` as float arrays, once it is known that they, the policy and one MDP fit together."""
+    policy = as_policy(policy)
+    require_single(mdp)
+    if policy.table:
+        return _checked_table(params, policy, mdp)
+    params = checks.as_params(params)
+    shapes = jax.tree.map(jnp.shape, params)
+    try:
+        table = jax.eval_shape(FiniteMDP.action_distribution, mdp, params, policy)
+    except Exception as error:
+        seen = "the state's index"
+        if mdp.observed is not None:
+            seen = f"shape {jax.tree.map(lambda leaf: leaf.shape[1:], mdp.observed)}"
+        raise ValueError(
+            f"The policy fails on params of shape {shapes} and an observation of {seen}, for "
+            f"{mdp.num_actions} actions: {str(error).splitlines()[0] if str(error) else error!r}"
+        ) from error
+    checks.require_shape(table.weights, "The policy's output", mdp.action_mask.shape, "[S, A]")
+    return params
+
+
+def _checked_table(params: Any, policy: Policy, mdp: FiniteMDP) -> jax.Array:
+    table = checks.as_params(checks.as_float(params, "params"))
+    if mdp.observed is None:
+        checks.require_shape(table, "params", (mdp.num_states, mdp.num_actions), "[S, A]")
+    else:
+        shape = (*table.shape[:1], mdp.num_actions)
+        checks.require_shape(table, "params", shape, "[observations, A]")
+        if getattr(mdp.observed, "ndim", None) != 1:
+            raise ValueError(
+                "A tabular policy needs observations that are integers [S]. For features use "
+                "pg.policies.linear_softmax or pg.policies.from_flax."
+            )
+    if checks.is_concrete(table, mdp.observed, mdp.action_mask):
+        if policy.table == "probs":
+            # Loose, so that finite differences may step off the simplex.
+            checks.require_distribution(
+                checks.as_numbers(table, "params"), "params", tolerance=0.01
+            )
+        is_plain = mdp.observed is None
+        rows = (
+            Categorical(**{str(policy.table): table}) if is_plain else policy(table, mdp.observed)
+        )
+        rows.masked(mdp.action_mask)
+    return table

@@ -1,0 +1,61 @@
+"""Stacking MDPs along a leading axis."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pgjax import checks
+from pgjax.envs.finite import FiniteMDP, require_single
+
+
+def stack(mdps: Iterable[FiniteMDP]) -> FiniteMDP:
+    """One MDP with a leading axis, for `compare`, `train` or `jax.vmap`.
+
+    The MDPs must agree in their numbers of states and actions, kind of criterion and horizon.
+    They may differ in γ, in being dense, and in their number of outcomes.
+    """
+    mdps = [] if isinstance(mdps, FiniteMDP) else list(mdps)
+    if not mdps:
+        raise ValueError("mdps must be a list with at least one pg.FiniteMDP.")
+    for index, mdp in enumerate(mdps):
+        require_single(mdp)
+        if _kind(mdp) != _kind(mdps[0]):
+            raise ValueError(
+                f"mdps[{index}] is {mdp} and mdps[0] is {mdps[0]}. A stack needs the same numbers "
+                "of states and actions, criterion, horizon and shape of observation."
+            )
+    if any(_layout(mdp) != _layout(mdps[0]) for mdp in mdps):
+        width = max(mdp.num_outcomes for mdp in mdps)
+        observed = any(mdp.observed is not None for mdp in mdps)
+        mdps = [_widened(mdp, width, observed) for mdp in mdps]
+    return jax.tree.map(_stack_leaves, *mdps)
+
+
+def _kind(mdp: FiniteMDP) -> Any:
+    seen = () if mdp.observed is None else jax.tree.map(lambda x: x.shape[1:], mdp.observed)
+    return mdp.action_mask.shape, jax.tree.structure(mdp.criterion), seen
+
+
+def _layout(mdp: FiniteMDP) -> Any:
+    return jax.tree.structure(mdp), [leaf.shape for leaf in jax.tree.leaves(mdp)]
+
+
+def _widened(mdp: FiniteMDP, width: int, observed: bool) -> FiniteMDP:
+    """`mdp` as a full list of `width` outcomes, the added ones with probability 0."""
+    padding = ((0, 0), (0, 0), (0, width - mdp.num_outcomes))
+    probs, successors, rewards, terminated = (jnp.pad(x, padding) for x in mdp.outcomes())
+    return mdp.replace(
+        probs=probs,
+        successors=successors,
+        rewards=rewards,
+        terminated=terminated,
+        observed=mdp.observations if observed else None,
+    )
+
+
+def _stack_leaves(*leaves: jax.Array) -> jax.Array:
+    # Compiling a concatenation of thousands of arrays takes far longer than copying them.
+    return jnp.asarray(np.stack(leaves)) if checks.is_concrete(leaves) else jnp.stack(leaves)

@@ -1,0 +1,183 @@
+"""Checking users' arrays and bringing them to the form that `FiniteMDP` stores."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pgjax import checks
+from pgjax.struct import PyTree
+
+
+class Tables(NamedTuple):
+    """The arrays of a `FiniteMDP`, in the order of its fields."""
+
+    probs: jax.Array
+    successors: jax.Array | None
+    rewards: jax.Array
+    terminated: jax.Array | None
+    initial: jax.Array
+    action_mask: jax.Array
+
+
+def from_dense(
+    transitions: Any, rewards: Any, initial: Any, terminal: Any, action_mask: Any
+) -> Tables:
+    """The tables of `FiniteMDP.from_dense`."""
+    probs = _as_probs(transitions, "transitions", "[S, A, S]")
+    size = probs.shape[0]
+    if probs.shape[2] != size:
+        raise ValueError(f"transitions must have shape [S, A, S], not {probs.shape}.{_hint(probs)}")
+    given = checks.as_numbers(rewards, "rewards")
+    rewards = _as_rewards(given, probs.shape)
+    if terminal is None:
+        return _finish("transitions", probs, None, rewards, None, initial, action_mask)
+    terminal = _as_flags(terminal, "terminal", (size,), "[S]")
+    valid = given.ndim > 1 or checks.require(
+        ~terminal | (given == 0),
+        "rewards",
+        "is not 0, but that state is terminal and rewards [S] are paid on leaving a state. "
+        "To pay on entering it, give rewards as [S, A, S].",
+    )
+    # An episode that starts in a terminal state stays there and ends at once, with no reward.
+    xp = checks.namespace(probs, rewards, terminal)
+    ended = terminal[:, None, None]
+    probs = xp.where(ended, xp.eye(size, dtype=bool)[:, None], probs)
+    rewards = checks.nan_unless(valid, xp.where(ended, 0, rewards))
+    if action_mask is not None:
+        action_mask = _as_flags(action_mask, "action_mask", probs.shape[:2], "[S, A]")
+        action_mask = action_mask | (terminal & ~action_mask.any(1))[:, None]
+    return _finish("transitions", probs, None, rewards, terminal[None, None], initial, action_mask)
+
+
+def from_outcomes(
+    probs: Any, successors: Any, rewards: Any, terminated: Any, initial: Any, action_mask: Any
+) -> Tables:
+    """The tables of `FiniteMDP.from_outcomes`."""
+    probs = _as_probs(probs, "probs", "[S, A, K]")
+    successors = checks.as_numbers(successors, "successors")
+    checks.require_shape(successors, "successors", probs.shape, "[S, A, K]")
+    if terminated is not None:
+        terminated = _as_flags(terminated, "terminated", probs.shape, "[S, A, K]")
+    rewards = _as_rewards(checks.as_numbers(rewards, "rewards"), probs.shape)
+    return _finish("probs", probs, successors, rewards, terminated, initial, action_mask)
+
+
+def as_observations(observations: Any, num_states: int) -> PyTree:
+    """An array [S, ...], or a dict of them, with integers kept as integers; or None."""
+    if observations is None:
+        return None
+    if isinstance(observations, Mapping):
+        return {name: as_observations(part, num_states) for name, part in observations.items()}
+    array = checks.as_numbers(observations, "observations")
+    checks.require_shape(array, "observations", (num_states, *array.shape[1:]), "[S, ...]")
+    checks.require(checks.namespace(array).isfinite(array), "observations", "is not finite.")
+    return checks.to_device(array, jnp.int32 if jnp.issubdtype(array.dtype, jnp.integer) else float)
+
+
+def _finish(
+    name: str, probs: Any, successors: Any, rewards: Any, terminated: Any, initial: Any, mask: Any
+) -> Tables:
+    """Apply the mask, check every value, and move the arrays to the device."""
+    size = probs.shape[0]
+    initial = checks.as_numbers(initial, "initial")
+    checks.require_shape(initial, "initial, the start distribution,", (size,), "[S]")
+    rewards, mask = _masked_rewards(probs, rewards, mask)
+    # A masked action is never taken, so any row will do for it, zeros included.
+    if not (checks.is_concrete(mask) and mask.all()):
+        first = np.arange(probs.shape[2]) == 0
+        probs = checks.namespace(probs, mask).where(mask[..., None], probs, first)
+    valid = (
+        checks.require(mask.any(1), "action_mask", "allows no action (or each has reward −inf).")
+        & checks.require_distribution(probs, name, _hint(probs) if successors is None else "")
+        & checks.require_distribution(initial, "initial")
+        & checks.require(
+            abs(rewards) <= jnp.finfo(jnp.result_type(float)).max,
+            "rewards",
+            lambda at: f"is {rewards[at]:g}, but must be finite, or −inf to mask an action.",
+        )
+    )
+    if successors is not None:
+        exists = (successors >= 0) & (successors < size) & (successors % 1 == 0)
+        valid &= checks.require(
+            exists | (probs == 0) | ~mask[..., None],
+            "successors",
+            lambda at: f"is {successors[at]}, but the states are 0 to {size - 1}.",
+        )
+        successors = checks.to_device(
+            checks.namespace(exists).where(exists, successors, 0), "int32"
+        )
+    return Tables(
+        checks.to_device(_normalised(probs), float),
+        successors,
+        checks.nan_unless(valid, checks.to_device(rewards, float)),
+        None if terminated is None else checks.to_device(terminated, bool),
+        checks.nan_unless(valid, checks.to_device(_normalised(initial), float)),
+        checks.to_device(mask, bool),
+    )
+
+
+def _masked_rewards(probs: Any, rewards: Any, mask: Any) -> tuple[Any, Any]:
+    """Rewards with each −inf moved into the action mask, and that mask."""
+    forbidden = rewards == -np.inf
+    reachable = forbidden & (probs > 0) if rewards.shape[2] > 1 else forbidden
+    allowed = ~(reachable.any(2) | forbidden.all(2))
+    if mask is not None:
+        allowed = allowed & _as_flags(mask, "action_mask", probs.shape[:2], "[S, A]")
+    xp = checks.namespace(rewards, allowed)
+    return xp.where(forbidden | ~allowed[..., None], 0, rewards), allowed
+
+
+def _normalised(probs: Any) -> Any:
+    """Concrete rows divided by their sums. Traced rows count as summing to one as they are."""
+    if not checks.is_concrete(probs):
+        return probs
+    sums = probs.sum(-1, keepdims=True, dtype=np.float64)
+    return probs / sums.astype(np.promote_types(probs.dtype, jnp.result_type(float)))
+
+
+def _as_probs(probs: Any, name: str, axes: str) -> Any:
+    # Checking and converting hold about four float32 copies at once.
+    size = math.prod(getattr(probs, "shape", ()))
+    checks.require_memory(16 * size, name, "List only the possible outcomes, with from_outcomes.")
+    probs = checks.as_numbers(probs, name)
+    if probs.ndim != 3 or 0 in probs.shape:
+        more = " For a batch, use pg.stack or jax.vmap." if probs.ndim > 3 else ""
+        raise ValueError(f"{name} must have shape {axes}, not {probs.shape}.{more}")
+    return probs
+
+
+def _as_rewards(rewards: Any, shape: tuple[int, ...]) -> Any:
+    """Rewards as [S, A, K], or as [S, A, 1] if they do not depend on the outcome."""
+    ndim = min(max(rewards.ndim, 1), 3)
+    checks.require_shape(rewards, "rewards", shape[:ndim], ("[S]", "[S, A]", "[S, A, K]")[ndim - 1])
+    if not jnp.issubdtype(rewards.dtype, jnp.floating):
+        rewards = rewards.astype(float)
+    if ndim == 3:
+        return rewards
+    by_action = rewards.reshape(shape[0], -1, 1)
+    return checks.namespace(rewards).broadcast_to(by_action, (*shape[:2], 1))
+
+
+def _as_flags(flags: Any, name: str, shape: tuple[int, ...], axes: str) -> Any:
+    flags = checks.as_numbers(flags, name)
+    checks.require_shape(flags, f"{name}, an array of booleans,", shape, axes)
+    checks.require((flags == 0) | (flags == 1), name, "must be True or False.")
+    return flags.astype(bool)
+
+
+def _hint(transitions: Any) -> str:
+    """The remedy for dense transitions whose axes seem to be in another order."""
+    first, second, third = transitions.shape
+    if first != third and second == third:
+        return " It looks like [A, S, S]: swap the first two axes, or use pg.from_mdptoolbox."
+    if first != third and first == second:
+        return " It looks like [S, S, A]: swap the last two axes."
+    if checks.is_concrete(transitions):
+        for axis in (0, 1):
+            if np.allclose(transitions.sum(axis), 1, atol=checks.ROW_SUM_TOLERANCE):
+                return f"Axis {axis} does sum to 1: the successor must be the last axis."
+    return ""

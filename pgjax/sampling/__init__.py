@@ -1,0 +1,1 @@
+"""Rollouts, per-seed gradients, and their division into chunks and over devices."""
