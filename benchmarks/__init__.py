@@ -1,0 +1,1 @@
+"""pgjax timed beside the code that people write today. Run `python -m benchmarks --help`."""
