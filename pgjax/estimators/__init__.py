@@ -10,6 +10,7 @@ from pgjax.estimators.forms import (
     from_trajectory,
     local,
 )
+from pgjax.estimators.gradient_free import finite_differences, spsa
 from pgjax.estimators.textbook import (
     actor_critic,
     advantage_actor_critic,
@@ -20,6 +21,7 @@ from pgjax.estimators.textbook import (
     td_lambda_backward,
     td_lambda_forward,
 )
+from pgjax.estimators.variants import all_action, given_baseline, gpomdp, leave_one_out, n_step
 
 __all__ = [
     "Estimator",
@@ -29,12 +31,19 @@ __all__ = [
     "TrajectoryEstimator",
     "actor_critic",
     "advantage_actor_critic",
+    "all_action",
     "classic",
+    "finite_differences",
     "from_rollouts",
     "from_trajectory",
+    "given_baseline",
+    "gpomdp",
+    "leave_one_out",
     "local",
+    "n_step",
     "reinforce",
     "reinforce_baseline",
+    "spsa",
     "td_actor_critic",
     "td_lambda_backward",
     "td_lambda_forward",

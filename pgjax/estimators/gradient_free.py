@@ -1,0 +1,102 @@
+"""Estimators that use no score: central differences of the return, on common random numbers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from pgjax import checks
+from pgjax.critic import Critic
+from pgjax.estimators.forms import RolloutEstimator, Simulator, from_rollouts
+from pgjax.policies import Policy
+from pgjax.struct import PyTree
+
+# Each coordinate holds a copy of the parameters, so all at once would need memory in D².
+_COORDINATES_AT_ONCE = 64
+
+
+def finite_differences(radius: Any = 0.1) -> RolloutEstimator:
+    """(R(θ + h eᵢ) − R(θ − h eᵢ)) / 2h for each coordinate i, where h is the `radius`.
+
+    R is one episode's return, and all 2D episodes share their random numbers. The bias is O(h²).
+    """
+    return from_rollouts(
+        _finite_differences,
+        _as_radius(radius),
+        num_episodes=_two_per_coordinate,
+        name="finite_differences",
+    )
+
+
+def spsa(radius: Any = 0.1, num_directions: int = 1) -> RolloutEstimator:
+    """The mean of Δ (R(θ + hΔ) − R(θ − hΔ)) / 2h over directions Δ of random signs.
+
+    The two episodes of a direction share their random numbers. The bias is O(h²).
+    """
+    count = checks.as_count(num_directions, "num_directions")
+    return from_rollouts(_Spsa(count), _as_radius(radius), num_episodes=2 * count, name="spsa")
+
+
+def _as_radius(radius: Any) -> jax.Array:
+    given = checks.as_numbers(radius, "radius")
+    valid = checks.require((given > 0) & (given < jnp.inf), "radius", "must be a positive number.")
+    return checks.nan_unless(valid, checks.as_float(given, "radius"))
+
+
+def _two_per_coordinate(params: PyTree) -> int:
+    return 2 * sum(jnp.size(leaf) for leaf in jax.tree.leaves(params))
+
+
+def _slope(
+    key: jax.Array, params: PyTree, simulate: Simulator, radius: jax.Array
+) -> Callable[[jax.Array], jax.Array]:
+    """The central difference of the return along a flat direction [D]."""
+    flat, unravel = ravel_pytree(params)
+
+    def along(direction: jax.Array) -> jax.Array:
+        ends = flat + (jnp.array([[1], [-1]]) * radius * direction).astype(flat.dtype)
+        ahead, behind = jax.vmap(lambda end: simulate(key, unravel(end)).objective)(ends)
+        return ((ahead - behind) / (2 * radius)).astype(flat.dtype)
+
+    return along
+
+
+def _finite_differences(
+    key: jax.Array,
+    params: PyTree,
+    policy: Policy,
+    simulate: Simulator,
+    critic: Critic,
+    radius: jax.Array,
+) -> PyTree:
+    flat, unravel = ravel_pytree(params)
+    along, coordinates = _slope(key, params, simulate, radius), jnp.arange(flat.size)
+    return unravel(
+        jax.lax.map(lambda i: along(coordinates == i), coordinates, batch_size=_COORDINATES_AT_ONCE)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Spsa:
+    count: int
+
+    def __call__(
+        self,
+        key: jax.Array,
+        params: PyTree,
+        policy: Policy,
+        simulate: Simulator,
+        critic: Critic,
+        radius: jax.Array,
+    ) -> PyTree:
+        flat, unravel = ravel_pytree(params)
+
+        def one(key: jax.Array) -> jax.Array:
+            direction_key, episode_key = jax.random.split(key)
+            direction = jax.random.rademacher(direction_key, flat.shape, flat.dtype)
+            return direction * _slope(episode_key, params, simulate, radius)(direction)
+
+        return unravel(jax.vmap(one)(jax.random.split(key, self.count)).mean(0))

@@ -1,0 +1,154 @@
+"""Variations on the classic estimators, written as a user would write them."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pgjax import checks
+from pgjax.critic import Critic
+from pgjax.estimators.forms import (
+    LocalEstimator,
+    RolloutEstimator,
+    Simulator,
+    Terms,
+    TrajectoryEstimator,
+    from_rollouts,
+    from_trajectory,
+    local,
+)
+from pgjax.estimators.textbook import reinforce
+from pgjax.policies import Policy
+from pgjax.returns import discounted_returns, n_step_returns
+from pgjax.struct import PyTree
+from pgjax.trajectories import Step, Trajectory, criticise, weighted_score
+
+
+def gpomdp(
+    beta: Any = 0.9, *, centred: bool = False, discount_weighting: bool = True
+) -> LocalEstimator:
+    """Σ rₜ eₜ, with the trace eₜ = β dₜ₋₁ eₜ₋₁ + wₜ ψₜ. It needs no critic, and β < 1 biases it.
+
+    `centred=True` takes the critic's gain off each reward, which changes only the variance.
+    """
+    return local(
+        _centred_gpomdp if centred else _gpomdp,
+        checks.as_fraction(beta, "beta"),
+        name="gpomdp",
+        view="backward",
+        discount_weighting=discount_weighting,
+    )
+
+
+def given_baseline(baseline: Any, estimator: LocalEstimator | None = None) -> LocalEstimator:
+    """REINFORCE, or another local `estimator`, with `baseline` in place of its own.
+
+    `baseline` is one number, or one for each state of a finite MDP, [S].
+
+    >>> estimator = pg.estimators.given_baseline(-12.0)
+    """
+    estimator = reinforce() if estimator is None else estimator
+    if not isinstance(estimator, LocalEstimator):
+        raise ValueError("estimator must be a local one, such as pg.estimators.reinforce().")
+    given = checks.as_numbers(baseline, "baseline")
+    if given.ndim > 1:
+        raise ValueError(f"baseline must be one number or [S], not shape {given.shape}.")
+    checks.require(checks.namespace(given).isfinite(given), "baseline", "is not finite.")
+    return local(
+        _given_baseline,
+        checks.as_float(given, "baseline"),
+        estimator,
+        name="given_baseline",
+        view=estimator.view,
+        discount_weighting=estimator.discount_weighting,
+        needs_episodes=estimator.needs_episodes,
+    )
+
+
+def n_step(n: int, *, discount_weighting: bool = True) -> TrajectoryEstimator:
+    """Σ wₜ ψₜ (Gₜ⁽ⁿ⁾ − V(sₜ)), where Gₜ⁽ⁿ⁾ is `n` rewards and then the critic's value."""
+    return from_trajectory(_NStep(checks.as_count(n, "n"), discount_weighting), name="n_step")
+
+
+def all_action() -> TrajectoryEstimator:
+    """Σ wₜ Σₐ ∇π(a | oₜ) Q(sₜ, a): the actor-critic's term, averaged over discrete actions."""
+    return from_trajectory(_all_action, name="all_action")
+
+
+def leave_one_out(num_episodes: int = 4) -> RolloutEstimator:
+    """The mean of REINFORCE over `num_episodes` episodes, each with the others as its baseline.
+
+    The baseline at step t is the mean return from t of the other episodes that are still
+    running. It needs no critic and is unbiased.
+    """
+    count = checks.as_count(num_episodes, "num_episodes", minimum=2)
+    return from_rollouts(
+        _LeaveOneOut(count), num_episodes=count, name="leave_one_out", needs_episodes=True
+    )
+
+
+def _gpomdp(step: Step, beta: jax.Array) -> Terms:
+    return Terms(step.reward + step.gain, beta * step.discount)
+
+
+def _centred_gpomdp(step: Step, beta: jax.Array) -> Terms:
+    return Terms(step.reward, beta * step.discount)
+
+
+def _given_baseline(step: Step, baseline: jax.Array, estimator: LocalEstimator) -> Terms:
+    if baseline.ndim:
+        state = step.state
+        if not isinstance(state, jax.Array) or state.ndim or state.dtype.kind != "i":
+            raise ValueError("A baseline for each state needs a finite MDP: give one number.")
+        baseline = baseline.at[state].get(mode="fill", fill_value=jnp.nan)
+    return estimator.terms(step)._replace(baseline=baseline)
+
+
+def _all_action(params: PyTree, policy: Policy, trajectory: Trajectory, critic: Critic) -> PyTree:
+    if jnp.issubdtype(trajectory.actions.dtype, jnp.floating):
+        raise ValueError("all_action sums over discrete actions. Use actor_critic for these.")
+
+    def expected_q(params: PyTree, record: Trajectory) -> jax.Array:
+        probs = policy(params, record.observations, record.action_masks).probs
+        q_values = jax.vmap(lambda a: criticise(record.replace(actions=a), critic).q_value)(
+            jnp.arange(len(probs))
+        )
+        return jnp.sum(probs * jnp.where(record.alive, record.weights * q_values, 0))
+
+    return jax.grad(lambda params: jax.vmap(partial(expected_q, params))(trajectory).sum())(params)
+
+
+# These two are equal for equal counts, unlike closures, so making one again compiles nothing.
+@dataclasses.dataclass(frozen=True)
+class _NStep:
+    n: int
+    discount_weighting: bool
+
+    def __call__(
+        self, params: PyTree, policy: Policy, trajectory: Trajectory, critic: Critic
+    ) -> PyTree:
+        steps = jax.vmap(criticise, (0, None))(trajectory, critic)
+        ended = trajectory.terminated | trajectory.truncated
+        returns = n_step_returns(
+            steps.reward, steps.discount, steps.next_value, self.n, truncated=ended
+        )
+        weights = trajectory.weights if self.discount_weighting else trajectory.undiscounted_weights
+        return weighted_score(params, policy, trajectory, weights * (returns - steps.value))
+
+
+@dataclasses.dataclass(frozen=True)
+class _LeaveOneOut:
+    count: int
+
+    def __call__(
+        self, key: jax.Array, params: PyTree, policy: Policy, simulate: Simulator, critic: Critic
+    ) -> PyTree:
+        episodes = jax.vmap(simulate, (0, None))(jax.random.split(key, self.count), params)
+        returns = jax.vmap(discounted_returns)(episodes.rewards, episodes.discounts)
+        others = jnp.maximum(episodes.alive.sum(0) - episodes.alive, 1)
+        baselines = (returns.sum(0) - returns) / others
+        coefficients = episodes.weights * (returns - baselines) / self.count
+        steps = jax.tree.map(lambda field: field.reshape(-1, *field.shape[2:]), episodes)
+        return weighted_score(params, policy, steps, coefficients.ravel())
