@@ -1,0 +1,39 @@
+"""Named and random problems. Each function returns the environment, with its usual criterion."""
+
+from pgjax.problems.counterexamples import (
+    aliased_pair,
+    dropped_discount,
+    harmful_baseline,
+    one_logit,
+)
+from pgjax.problems.grids import grid_from_map, gridworld
+from pgjax.problems.published import (
+    access_control,
+    bandit,
+    chain,
+    forest,
+    short_corridor,
+    three_state,
+    two_state,
+    value_polytope,
+)
+from pgjax.problems.random import garnet, random_dense
+
+__all__ = [
+    "access_control",
+    "aliased_pair",
+    "bandit",
+    "chain",
+    "dropped_discount",
+    "forest",
+    "garnet",
+    "grid_from_map",
+    "gridworld",
+    "harmful_baseline",
+    "one_logit",
+    "random_dense",
+    "short_corridor",
+    "three_state",
+    "two_state",
+    "value_polytope",
+]

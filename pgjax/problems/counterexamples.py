@@ -1,0 +1,57 @@
+"""Smallest problems on which a common belief about policy gradients fails."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from pgjax import checks, policies
+from pgjax.criteria import Average, Criterion, Discounted
+from pgjax.distributions import Categorical
+from pgjax.envs.finite import FiniteMDP
+from pgjax.problems.published import bandit, deterministic
+
+
+def _one_logit(params: Any, observation: Any) -> Categorical:
+    logits = checks.as_float(params, "params")
+    if logits.ndim != 1:
+        raise ValueError(f"params must have shape [observations], not {logits.shape}.")
+    return policies.softmax(jnp.stack([logits, jnp.zeros_like(logits)], axis=1), observation)
+
+
+one_logit = policies.Policy(_one_logit)
+"""Two actions with Pr(action 0 | o) = sigmoid(params[o]), for params [observations]."""
+
+
+def dropped_discount(criterion: Criterion | None = None) -> FiniteMDP:
+    """Without the weight γᵗ the update points downhill. The two states look alike, and γ = ½.
+
+    With `one_logit` at 0 the gradient is +4/81, and the update without γᵗ has mean −28/135.
+    """
+    return FiniteMDP.from_outcomes(
+        probs=[[[0.5, 0.25, 0.25], [0, 0.75, 0.25]], [[0.5, 0, 0.5], [0, 0, 1]]],
+        successors=[[[0, 1, 0]] * 2] * 2,
+        rewards=[[1, 0], [0, 3]],
+        terminated=[[[False, False, True]] * 2] * 2,
+        initial=[1, 0],
+        criterion=criterion or Discounted(0.5),
+        observations=[0, 0],
+    )
+
+
+def harmful_baseline(criterion: Criterion | None = None) -> FiniteMDP:
+    """A value baseline can add variance: a bandit with rewards (1, 0).
+
+    With `one_logit` at Pr(action 0) = 0.9, REINFORCE has variance 0.0009 with no baseline,
+    0.0576 with the value, and 0 with the best baseline, 0.1.
+    """
+    return bandit([1, 0], criterion)
+
+
+def aliased_pair(criterion: Criterion | None = None) -> FiniteMDP:
+    """A stochastic policy can be best: two states that look alike, with average reward.
+
+    Action s switches from state s and pays 1. The other action stays and pays −1. With
+    p = Pr(action 0) the gain is −(2p − 1)².
+    """
+    mdp = deterministic([[1, 0], [1, 0]], [[1, -1], [-1, 1]], criterion or Average())
+    return mdp.with_observations([0, 0])
