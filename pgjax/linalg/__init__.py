@@ -1,0 +1,1 @@
+"""Solving x = b + M x for a non-negative M. Nothing here knows of MDPs."""

@@ -1,0 +1,100 @@
+"""A non-negative matrix M, held as weights over outcomes and the leak of each row."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pgjax.linalg.compensated import split_mean
+
+
+class Chain(NamedTuple):
+    """M[s, successors[s, k]] += weights[s, k], plus the rank-one part `restart` ⊗ `target`.
+
+    The leak, 1 − Σ M[s, :], is given and never computed, since a small one would cancel. With it
+    (I − M) x = leak·x − Σ M[s, s′] (x[s′] − x[s]), in which the diagonal of M plays no part.
+
+    A state may have one row per choice, [S, A, K], which `mix` averages into one.
+
+    Attributes:
+        weights: [S, K] or [S, A, K].
+        successors: shaped like `weights`, or None where K = S and outcome k is state k.
+        leak: [S] or [S, A].
+        restart: None, or the weight with which each row jumps to `target`, shaped like `leak`.
+        target: None, or a distribution [S].
+    """
+
+    weights: jax.Array
+    successors: jax.Array | None
+    leak: jax.Array
+    restart: jax.Array | None = None
+    target: jax.Array | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.leak)
+
+    def per_row(self, x: jax.Array) -> jax.Array:
+        """x [S], shaped to broadcast against the rows."""
+        return x.reshape(-1, *(1,) * (self.leak.ndim - 1))
+
+    def at_successors(self, x: jax.Array) -> jax.Array:
+        """x [S] at each outcome's successor, shaped to broadcast against the weights."""
+        if self.successors is None:
+            return x
+        return x.at[self.successors].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def step(self, x: jax.Array) -> jax.Array:
+        """M x, for x [S]."""
+        moved = (self.weights * self.at_successors(x)).sum(-1)
+        return moved if self.restart is None else moved + self.restart * (self.target * x).sum()
+
+    def push(self, y: jax.Array) -> jax.Array:
+        """Mᵀ y, for y shaped like the leak."""
+        return jax.linear_transpose(self.step, jnp.zeros(self.size, y.dtype))(y)[0]
+
+    def drift(self, *parts: jax.Array) -> jax.Array:
+        """Σ M[s, s′] (x[s′] − x[s]), where x [S] is the sum of `parts`, which is never formed."""
+        changes = sum(self.at_successors(x) - self.per_row(x)[..., None] for x in parts)
+        total = (self.weights * changes).sum(-1)
+        if self.restart is None or self.target is None:
+            return total
+        for x in parts:
+            rough, remainder = split_mean(self.target, x)
+            total += self.restart * ((rough - self.per_row(x)) + remainder)
+        return total
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        """(I − M) x, for x [S]."""
+        return self.leak * self.per_row(x) - self.drift(x)
+
+    def mix(self, probs: jax.Array) -> "Chain":
+        """One row per state: the mean of its rows under `probs` [S, A]."""
+        weights, successors = probs[..., None] * self.weights, self.successors
+        return Chain(
+            weights.sum(1) if successors is None else weights.reshape(self.size, -1),
+            None if successors is None else successors.reshape(self.size, -1),
+            (probs * self.leak).sum(1),
+            None if self.restart is None else (probs * self.restart).sum(1),
+            self.target,
+        )
+
+    def holding(self, held: jax.Array | None) -> "Chain":
+        """This chain with the rows of the `held` states [S] emptied, so that x = b there."""
+        if held is None:
+            return self
+        held = self.per_row(held)
+        return self._replace(
+            weights=jnp.where(held[..., None], 0, self.weights),
+            leak=jnp.where(held, 1, self.leak),
+            restart=None if self.restart is None else jnp.where(held, 0, self.restart),
+        )
+
+    def matrix(self) -> jax.Array:
+        """M [S, S], for a chain with one row per state."""
+        matrix = self.weights
+        if self.successors is not None:
+            rows = jnp.arange(self.size)[:, None]
+            empty = jnp.zeros((self.size, self.size), matrix.dtype)
+            matrix = empty.at[rows, self.successors].add(matrix, mode="promise_in_bounds")
+        return matrix if self.restart is None else matrix + self.restart[:, None] * self.target

@@ -1,0 +1,31 @@
+"""Sums and products that keep the digits which rounding would drop."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """a + b rounded, and the rounding error."""
+    total = a + b
+    from_b = total - a
+    return total, lax.stop_gradient((a - (total - from_b)) + (b - from_b))
+
+
+def minus_product(c: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    """c − a·b, with an error that is small beside the result, however much cancels."""
+    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+    return (c - a_high * b_high) - (a_high * b_low + a_low * b)
+
+
+def split_mean(probs: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Σ probs·x over the last axis, as a constant and a remainder. `probs` count as summing to 1."""
+    rough = lax.stop_gradient((probs * x).sum(-1))
+    return rough, (probs * (x - rough[..., None])).sum(-1)
+
+
+def _halves(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The leading half of the digits, so that products of two are exact, and the rest."""
+    info = jnp.finfo(x.dtype)
+    high = lax.reduce_precision(lax.stop_gradient(x), info.nexp, (info.nmant - 1) // 2)
+    return high, x - high
