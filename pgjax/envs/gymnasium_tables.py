@@ -68,7 +68,10 @@ def _make(env_id: str, options: dict[str, Any]) -> Any:
     try:
         return gymnasium.make(env_id, **options)
     except (gymnasium.error.Error, ImportError) as error:
-        raise NoTableError(f"{env_id} cannot be made, so it gives no table: {error}") from error
+        raise NoTableError(
+            f"{env_id} cannot be made here ({error}). Of Gymnasium's own environments, only "
+            "FrozenLake, CliffWalking and Taxi have a table."
+        ) from error
 
 
 def _require_table_is_followed(env: Any, name: str) -> None:

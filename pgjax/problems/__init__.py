@@ -1,17 +1,20 @@
 """Named and random problems. Each function returns the environment, with its usual criterion."""
 
+from pgjax.problems.catalogue import Problem, load
 from pgjax.problems.counterexamples import (
     aliased_pair,
     dropped_discount,
     harmful_baseline,
     one_logit,
 )
+from pgjax.problems.files import load_mdp, load_params, save_params
 from pgjax.problems.grids import grid_from_map, gridworld
 from pgjax.problems.published import (
     access_control,
     bandit,
     chain,
     forest,
+    lqr,
     short_corridor,
     three_state,
     two_state,
@@ -20,6 +23,7 @@ from pgjax.problems.published import (
 from pgjax.problems.random import garnet, random_dense
 
 __all__ = [
+    "Problem",
     "access_control",
     "aliased_pair",
     "bandit",
@@ -30,8 +34,13 @@ __all__ = [
     "grid_from_map",
     "gridworld",
     "harmful_baseline",
+    "load",
+    "load_mdp",
+    "load_params",
+    "lqr",
     "one_logit",
     "random_dense",
+    "save_params",
     "short_corridor",
     "three_state",
     "two_state",

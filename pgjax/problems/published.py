@@ -7,6 +7,7 @@ import numpy as np
 from pgjax import checks
 from pgjax.criteria import Average, Criterion, Discounted, Episodic
 from pgjax.envs.finite import FiniteMDP
+from pgjax.envs.lqr import LQR
 
 
 def short_corridor(criterion: Criterion | None = None) -> FiniteMDP:
@@ -124,6 +125,15 @@ def access_control(criterion: Criterion | None = None, *, num_servers: int = 10)
         criterion or Average(),
         action_mask=free[:, None] >= np.arange(2),
     )
+
+
+def lqr(criterion: Criterion | None = None, *, noise_std: Any = 0.0) -> LQR:
+    """A double integrator with unit costs, undiscounted (the setting of Fazel et al. 2018).
+
+    Its policy is `policies.linear_gaussian`. Undiscounted, the cost is finite only without noise,
+    and with `log_std` = −inf. The best cost is 37.2531.
+    """
+    return LQR([[1, 0.1], [0, 1]], [0, 0.1], 1, 1, criterion or Episodic(), noise_std=noise_std)
 
 
 def deterministic(

@@ -1,0 +1,105 @@
+"""gymnax environments under pgjax's protocol."""
+
+import copy
+import dataclasses
+import difflib
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pgjax.criteria import Criterion, as_criterion
+from pgjax.envs.protocol import Environment, Transition
+from pgjax.struct import PyTree, static
+
+
+class GymnaxState(NamedTuple):
+    """gymnax's own state, and the observation that came with it, which may be random."""
+
+    inner: PyTree
+    observation: PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class _Dynamics:
+    """A gymnax environment that equals another of its class and settings, so `jit` reuses code."""
+
+    env: Any = dataclasses.field(compare=False)
+    settings: Hashable = dataclasses.field(repr=False)
+
+
+class GymnaxEnvironment(Environment):
+    """What `from_gymnax` returns. `env_params` are leaves, so they can be mapped over."""
+
+    env_params: PyTree
+    dynamics: _Dynamics = static()
+
+    @property
+    def action_space(self) -> Any:
+        """gymnax's description of the actions."""
+        return self.dynamics.env.action_space(self.env_params)
+
+    def reset(self, key: jax.Array) -> GymnaxState:
+        observation, inner = self.dynamics.env.reset_env(key, self.env_params)
+        # gymnax starts counters at Python's 0, whose weak type would change inside a loop.
+        return jax.tree.map(
+            lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), GymnaxState(inner, observation)
+        )
+
+    def step(self, key: jax.Array, state: GymnaxState, action: jax.Array) -> Transition:
+        env, params = self.dynamics.env, self.env_params
+        observation, inner, reward, terminated, _ = env.step_env(key, state.inner, action, params)
+        successor = jax.tree.map(
+            lambda new, old: jnp.asarray(new, old.dtype), GymnaxState(inner, observation), state
+        )
+        return Transition(
+            successor, jnp.reshape(reward, ()), terminated, env.is_truncated(inner, params)
+        )
+
+    def observe(self, state: GymnaxState) -> PyTree:
+        return state.observation
+
+
+def from_gymnax(env: Any, env_params: Any, criterion: Criterion) -> GymnaxEnvironment:
+    """A gymnax environment, or its id, as an `Environment`. `env_params` None means its defaults.
+
+    Its time limit truncates: critics bootstrap there from the true final observation. To make the
+    limit part of the objective instead, give the criterion that horizon.
+    """
+    try:
+        import gymnax
+        from gymnax.environments.environment import Environment as Base
+    except ImportError as error:
+        raise ValueError('from_gymnax needs gymnax: pip install "gymnax>=1.1".') from error
+    if not hasattr(Base, "is_truncated"):
+        raise ValueError('This gymnax takes time limits for endings: pip install "gymnax>=1.1".')
+    if isinstance(env, str):
+        if env not in gymnax.registered_envs:
+            near = " or ".join(difflib.get_close_matches(env, gymnax.registered_envs, cutoff=0.4))
+            raise ValueError(f"gymnax has no environment {env!r}. Try {near or 'CartPole-v1'}.")
+        env = gymnax.make(env)[0]
+    if not isinstance(env, Base) or (type(env).step, type(env).reset) != (Base.step, Base.reset):
+        raise ValueError(
+            f"env must be a gymnax environment or its id, but got {type(env).__name__}. pgjax "
+            "calls reset_env and step_env, which skip a wrapper or an overridden step or reset."
+        )
+    env_params = env.default_params if env_params is None else env_params
+    if not dataclasses.is_dataclass(env_params) or not hasattr(env_params, "max_steps_in_episode"):
+        raise ValueError(
+            f"env_params must be gymnax's parameters or None, but got {type(env_params).__name__}. "
+            "The order is env, env_params, criterion."
+        )
+    leaves, structure = jax.tree.flatten(vars(env))
+    settings = type(env), structure, tuple(map(_fingerprint, leaves))
+    dynamics = _Dynamics(copy.copy(env), settings)
+    return GymnaxEnvironment(as_criterion(criterion), env_params, dynamics)
+
+
+def _fingerprint(setting: Any) -> Hashable:
+    if isinstance(setting, jax.Array) and jnp.issubdtype(setting.dtype, jax.dtypes.prng_key):
+        setting = jax.random.key_data(setting)
+    if isinstance(setting, np.ndarray | jax.Array):
+        return setting.shape, setting.dtype, setting.tobytes()
+    return (type(setting), setting) if isinstance(setting, Hashable) else id(setting)
