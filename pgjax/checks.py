@@ -169,3 +169,8 @@ def require_memory(num_bytes: float, what: str, remedy: str) -> None:
             f"{what} needs about {num_bytes / 1e9:,.1f} GB of memory, "
             f"and there are {limit / 1e9:,.1f} GB. {remedy}"
         )
+
+
+def first_line(error: Exception) -> str:
+    """The gist of an error raised inside a user's function."""
+    return (str(error) or repr(error)).splitlines()[0]

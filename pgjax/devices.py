@@ -1,5 +1,6 @@
 """Spreading a batch over every device and host that JAX sees, or over the cores of one CPU."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pgjax import checks
 from pgjax.struct import PyTree
 
-ItemFunction = Callable[[PyTree, PyTree], PyTree]
+Work = Callable[[PyTree, PyTree], PyTree]
 
 
 def on_cpu() -> bool:
@@ -25,7 +26,7 @@ def num_workers() -> int:
     return _num_cores() if on_cpu() and jax.device_count() == 1 else jax.device_count()
 
 
-def map_batch(fn: ItemFunction, batched: PyTree, shared: PyTree = None) -> PyTree:
+def map_batch(fn: Work, batched: PyTree, shared: PyTree = None) -> PyTree:
     """`vmap(fn, (0, None))(batched, shared)`, compiled, with the batch divided among workers.
 
     The batch need not divide evenly. Under `jax.distributed`, every process passes the same
@@ -37,20 +38,28 @@ def map_batch(fn: ItemFunction, batched: PyTree, shared: PyTree = None) -> PyTre
     >>> print(pg.map_batch(scaled, jnp.arange(3.0), 2.0))
     [0. 2. 4.]
     """
+    return map_parts(_Vmapped(fn), batched, shared)
+
+
+def map_parts(fn: Work, batched: PyTree, shared: PyTree = None) -> PyTree:
+    """As `map_batch`, but each worker calls `fn(part, shared)` once, on its part of the batch.
+
+    The results are joined along their leading axis, which must be that of the part.
+    """
     sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batched)}
     if len(sizes) != 1 or sizes <= {(), (0,)}:
         raise ValueError(f"batched needs one leading axis on all its arrays, but has {sizes}.")
     size = sizes.pop()[0]
     if size == 1 or num_workers() == 1 or not checks.is_concrete(batched, shared):
-        return _vmapped(fn, batched, shared)
+        return _compiled(fn, batched, shared)
     if jax.device_count() > 1:
         return _on_devices(fn, batched, shared, size)
     count = -(-size // -(-size // num_workers()))
     parts = _split(batched, count)
-    return _join(in_threads(lambda part: _vmapped(fn, part, shared), parts), size)
+    return _join(_in_threads(lambda part: _compiled(fn, part, shared), parts), size)
 
 
-def in_threads(call: Callable[[PyTree], PyTree], parts: list[PyTree]) -> list[PyTree]:
+def _in_threads(call: Callable[[PyTree], PyTree], parts: list[PyTree]) -> list[PyTree]:
     """`call` on each part at once. One thread's XLA calls would run one after another."""
     # A `jax.enable_x64` block holds only in the thread that entered it.
     x64 = bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
@@ -61,6 +70,14 @@ def in_threads(call: Callable[[PyTree], PyTree], parts: list[PyTree]) -> list[Py
 
     others = [_pool().submit(finish, part) for part in parts[1:]]
     return [finish(parts[0]), *(future.result() for future in others)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Vmapped:
+    fn: Work
+
+    def __call__(self, part: PyTree, shared: PyTree) -> PyTree:
+        return jax.vmap(self.fn, (0, None))(part, shared)
 
 
 @functools.cache
@@ -77,8 +94,8 @@ def _pool() -> ThreadPoolExecutor:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _vmapped(fn: ItemFunction, batched: PyTree, shared: PyTree) -> PyTree:
-    return jax.vmap(fn, (0, None))(batched, shared)
+def _compiled(fn: Work, batched: PyTree, shared: PyTree) -> PyTree:
+    return fn(batched, shared)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -103,7 +120,7 @@ def _join(parts: list[PyTree], size: int) -> PyTree:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[:size], *parts)
 
 
-def _on_devices(fn: ItemFunction, batched: PyTree, shared: PyTree, size: int) -> PyTree:
+def _on_devices(fn: Work, batched: PyTree, shared: PyTree, size: int) -> PyTree:
     mesh = Mesh(np.array(jax.devices()), "batch")
     batched = _placed(_padded(batched, mesh.size), NamedSharding(mesh, PartitionSpec("batch")))
     result = _sharded(
@@ -128,11 +145,11 @@ def _placed(tree: PyTree, sharding: NamedSharding) -> PyTree:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _sharded(fn: ItemFunction, mesh: Mesh, size: int, batched: PyTree, shared: PyTree) -> PyTree:
+def _sharded(fn: Work, mesh: Mesh, size: int, batched: PyTree, shared: PyTree) -> PyTree:
     # With `shard_map` each device runs its own loops, instead of agreeing on them at every step.
     split, whole = PartitionSpec("batch"), PartitionSpec()
     result = jax.shard_map(
-        jax.vmap(fn, (0, None)),
+        fn,
         mesh=mesh,
         in_specs=(split, whole),
         out_specs=split,

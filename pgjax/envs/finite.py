@@ -138,9 +138,20 @@ class FiniteMDP(Environment):
         return draws.draw_index(key, self.initial)
 
     def step(self, key: jax.Array, state: jax.Array, action: jax.Array) -> Transition:
-        outcome = (state, action, draws.draw_index(key, self.probs[state, action]))
-        _, successors, rewards, terminated = self.outcomes()
-        return Transition(successors[outcome], rewards[outcome], terminated[outcome])
+        return self.outcome(state, action, draws.draw_index(key, self.probs[state, action]))
+
+    def outcome(self, state: jax.Array, action: jax.Array, index: jax.Array) -> Transition:
+        """Outcome number `index` of taking `action` in `state`."""
+
+        def entry(table: jax.Array) -> jax.Array:
+            at = zip((state, action, index), table.shape, strict=True)
+            return table[tuple(i if size > 1 else 0 for i, size in at)]
+
+        return Transition(
+            index if self.successors is None else entry(self.successors),
+            entry(self.rewards),
+            False if self.terminated is None else entry(self.terminated),
+        )
 
     def observe(self, state: jax.Array) -> PyTree:
         if self.observed is None:
@@ -189,7 +200,7 @@ def checked_params(params: PyTree, policy: Policy, mdp: FiniteMDP) -> PyTree:
             seen = f"shape {jax.tree.map(lambda leaf: leaf.shape[1:], mdp.observed)}"
         raise ValueError(
             f"The policy fails on params of shape {shapes} and an observation of {seen}, for "
-            f"{mdp.num_actions} actions: {str(error).splitlines()[0] if str(error) else error!r}"
+            f"{mdp.num_actions} actions: {checks.first_line(error)}"
         ) from error
     checks.require_shape(table.weights, "The policy's output", mdp.action_mask.shape, "[S, A]")
     return params

@@ -3,11 +3,19 @@
 import jax
 import jax.numpy as jnp
 
-from pgjax.criteria import Average, Discounted
+from pgjax.criteria import Average, Criterion, Discounted
 from pgjax.envs.protocol import Environment, Transition
 from pgjax.policies import Policy
 from pgjax.struct import PyTree
 from pgjax.trajectories import Trajectory
+
+
+def episode_weights(
+    criterion: Criterion, times: jax.Array, num_steps: int
+) -> tuple[jax.Array, jax.Array]:
+    """The weights of steps in a gradient of `num_steps` steps: with γᵗ, and without."""
+    flat = jnp.full(jnp.shape(times), 1 / num_steps if isinstance(criterion, Average) else 1, float)
+    return criterion.powers(times) if isinstance(criterion, Discounted) else flat, flat
 
 
 def record_step(
@@ -20,6 +28,7 @@ def record_step(
     """
     criterion = env.criterion
     ends = not isinstance(criterion, Average)
+    weights = episode_weights(criterion, time, 1)
     terminated = jnp.asarray(result.terminated, bool) & ends
     if criterion.horizon is not None:
         terminated |= time + 1 >= criterion.horizon
@@ -36,8 +45,8 @@ def record_step(
         terminated=terminated,
         truncated=jnp.asarray(result.truncated, bool) & ~terminated & ends,
         alive=jnp.ones((), bool),
-        weights=criterion.powers(time) if isinstance(criterion, Discounted) else jnp.ones(()),
-        undiscounted_weights=jnp.ones(()),
+        weights=weights[0],
+        undiscounted_weights=weights[1],
     )
 
 
@@ -73,7 +82,7 @@ def as_episode(records: Trajectory, env: Environment) -> Trajectory:
     num_steps = len(records.times)
     ended = records.terminated | records.truncated
     alive = records.times <= jnp.min(jnp.where(ended, records.times, num_steps))
-    share = 1 / num_steps if isinstance(env.criterion, Average) else 1
+    weights = episode_weights(env.criterion, records.times, num_steps)
     is_last = records.times == num_steps - 1
     return records.replace(
         rewards=jnp.where(alive, records.rewards, 0),
@@ -81,8 +90,8 @@ def as_episode(records: Trajectory, env: Environment) -> Trajectory:
         terminated=alive & records.terminated,
         truncated=alive & (records.truncated | is_last) & ~records.terminated,
         alive=alive,
-        weights=jnp.where(alive, share * records.weights, 0),
-        undiscounted_weights=jnp.where(alive, share * records.undiscounted_weights, 0),
+        weights=jnp.where(alive, weights[0], 0),
+        undiscounted_weights=jnp.where(alive, weights[1], 0),
     )
 
 

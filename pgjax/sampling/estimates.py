@@ -1,0 +1,86 @@
+"""One seed's estimate of the gradient."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+
+from pgjax import checks
+from pgjax.critic import Critic
+from pgjax.envs.protocol import Environment
+from pgjax.estimators.forms import Estimator, RolloutEstimator, as_estimator
+from pgjax.policies import Policy
+from pgjax.sampling import inputs
+from pgjax.sampling.lengths import resolve_num_steps
+from pgjax.sampling.rollouts import episode, stepped_episode
+from pgjax.struct import PyTree
+from pgjax.trajectories import Trajectory
+
+Lane = tuple[Estimator, Critic]
+
+
+def estimate(
+    key: jax.Array,
+    estimator: Estimator,
+    params: PyTree,
+    policy: Policy,
+    env: Environment,
+    *,
+    critic: Critic | None = None,
+    num_steps: int | None = None,
+) -> PyTree:
+    """The gradient that `estimator` makes of one episode, shaped like `params`.
+
+    Args:
+        key: the seed. Seed i of `compare` is `jax.random.fold_in(key, i)`.
+        estimator: any of `pg.estimators`.
+        params, policy, env: the policy and one problem.
+        critic: by default the exact one, on a problem that has one.
+        num_steps: where the episode is cut. The default covers all but 1e-4 of the occupancy;
+            it must be given under `jit` and for an environment without a model.
+
+    >>> mdp, logits = pg.problems.short_corridor(), jnp.zeros((1, 2))
+    >>> reinforce = pg.estimators.reinforce()
+    >>> pg.estimate(jax.random.key(0), reinforce, logits, pg.policies.softmax, mdp).shape
+    (1, 2)
+    """
+    key, estimator = checks.as_key(key), as_estimator(estimator)
+    params = inputs.checked_inputs(params, policy, env)
+    estimator.require_fit(env.criterion)
+    num_steps = resolve_num_steps(num_steps, params, policy, env)
+    checks.require_memory(64 * num_steps, f"num_steps={num_steps:,}", "Use fewer steps.")
+    if critic is None:
+        critic = inputs.default_critic(params, policy, env)
+    lane = (estimator, inputs.checked_critic(critic, env))
+    start = inputs.start_distribution(params, policy, env)
+    return seed_estimates(key, [lane], params, policy, env, start, num_steps)[0]
+
+
+@partial(jax.jit, static_argnames="num_steps")
+def seed_estimates(
+    key: jax.Array,
+    lanes: Sequence[Lane],
+    params: PyTree,
+    policy: Policy,
+    env: Environment,
+    start: jax.Array | None,
+    num_steps: int,
+) -> list[PyTree]:
+    """One seed's estimate by each estimator and its critic, all on the same episode."""
+    trajectory = episode(key, params, policy, env, start, num_steps)
+
+    def simulate(key: jax.Array, params: PyTree) -> Trajectory:
+        start = inputs.start_distribution(params, policy, env)
+        return stepped_episode(key, params, policy, env, start, num_steps)
+
+    def one(estimator: Estimator, critic: Critic) -> PyTree:
+        if isinstance(estimator, RolloutEstimator):
+            gradient = estimator.gradient(key, params, policy, simulate, critic)
+        else:
+            gradient = estimator.gradient(params, policy, trajectory, critic)  # type: ignore[attr-defined]
+        shapes = jax.tree.map(jax.numpy.shape, (gradient, params))
+        if shapes[0] != shapes[1]:
+            raise ValueError(f"{estimator.name} returns shape {shapes[0]}; params has {shapes[1]}.")
+        return gradient
+
+    return [one(*lane) for lane in lanes]

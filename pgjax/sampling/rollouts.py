@@ -1,0 +1,73 @@
+"""One episode of a policy in an environment."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pgjax import checks
+from pgjax.envs.finite import FiniteMDP
+from pgjax.envs.protocol import Environment
+from pgjax.envs.stepping import as_episode, run_episode
+from pgjax.policies import Policy
+from pgjax.sampling import inputs
+from pgjax.sampling.walks import Walker
+from pgjax.struct import PyTree
+from pgjax.trajectories import Trajectory
+
+
+def rollout(
+    key: jax.Array, params: PyTree, policy: Policy, env: Environment, *, num_steps: int
+) -> Trajectory:
+    """One episode from the environment's start, padded and masked to `num_steps`.
+
+    Use `jax.vmap` over keys for a batch. Except for average reward, whose estimates start from the
+    stationary distribution, this is the episode that `estimate` uses for the same key.
+
+    >>> mdp = pg.problems.short_corridor()
+    >>> key, logits = jax.random.key(0), jnp.zeros((1, 2))
+    >>> pg.rollout(key, logits, pg.policies.softmax, mdp, num_steps=50).rewards.shape
+    (50,)
+    """
+    key, num_steps = checks.as_key(key), checks.as_count(num_steps, "num_steps")
+    params = inputs.checked_inputs(params, policy, env)
+    checks.require_memory(64 * num_steps, f"num_steps={num_steps:,}", "Use fewer steps.")
+    return episode(key, params, policy, env, None, num_steps)
+
+
+@partial(jax.jit, static_argnames="num_steps")
+def episode(
+    key: jax.Array,
+    params: PyTree,
+    policy: Policy,
+    env: Environment,
+    start: jax.Array | None,
+    num_steps: int,
+) -> Trajectory:
+    """`rollout` without its checks. A finite MDP starts from the distribution `start`, if given."""
+    if not isinstance(env, FiniteMDP):
+        return stepped_episode(key, params, policy, env, None, num_steps)
+    probs = env.action_distribution(params, policy).probs
+    walker = Walker.of(env, probs, env.initial if start is None else start)
+    keys, times = key[None], jnp.arange(num_steps, dtype=jnp.int32)
+    moves = walker.walk(keys, walker.start(keys), times)[0][:, 0]
+    # The padding repeats the last real move, so that every record is a possible one.
+    moves = moves[jnp.minimum(times, jnp.sum(moves != walker.idle_move) - 1)]
+    restarts: Any = walker.restart_states(keys, times)
+    records = jax.vmap(walker.record)(times, moves, None if restarts is None else restarts[:, 0])
+    return as_episode(records, env)
+
+
+def stepped_episode(
+    key: jax.Array,
+    params: PyTree,
+    policy: Policy,
+    env: Environment,
+    start: jax.Array | None,
+    num_steps: int,
+) -> Trajectory:
+    """An episode through `env.step`, whose separate draws suit common random numbers."""
+    start_key, steps_key = jax.random.split(key)
+    source = env if start is None else env.replace(initial=start)
+    return run_episode(steps_key, params, policy, env, source.reset(start_key), num_steps)

@@ -1,0 +1,62 @@
+"""Means and variances accumulated in blocks, accurately in float32, with their standard errors.
+
+Running sums of squares cancel. Here each block is centred before it is squared, and blocks are
+merged by Chan's update, in which every term is non-negative.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Tally(NamedTuple):
+    """A sample's size, its mean, and its sum of squared deviations from that mean."""
+
+    count: jax.Array
+    mean: jax.Array
+    squares: jax.Array
+
+    @property
+    def variance(self) -> jax.Array:
+        """The sample variance, which divides by n − 1."""
+        return self.squares / (self.count - 1)
+
+
+def tally(samples: jax.Array) -> Tally:
+    """The tally of `samples` [N, ...].
+
+    >>> print(tally(jnp.array([4095.5, 4096, 4096.5])).variance)
+    0.25
+    """
+    mean = samples[0] + (samples - samples[0]).mean(0)
+    return Tally(jnp.asarray(len(samples), mean.dtype), mean, ((samples - mean) ** 2).sum(0))
+
+
+def merge(first: Tally, second: Tally) -> Tally:
+    """The tally of two samples together. Either may be empty."""
+    mean, centre = absorb(first.count, first.mean, second.count, second.mean)
+    squares = first.squares + second.squares + second.count * (centre - second.mean) ** 2
+    return Tally(first.count + second.count, mean, squares)
+
+
+def absorb(
+    count: jax.Array, mean: jax.Array, new_count: jax.Array, new_mean: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The mean once new samples join old ones, and a centre c for the new ones.
+
+    The sum of squared deviations grows by Σ (x − c)² over the new samples x: c is off their own
+    mean by just enough to include Chan's term for the distance between the two means.
+    """
+    total = jnp.maximum(count + new_count, 1)
+    shift = new_mean - mean
+    return mean + shift * (new_count / total), new_mean - shift * jnp.sqrt(count / total)
+
+
+def jackknife_error(whole: jax.Array, left_out: jax.Array, counts: jax.Array) -> jax.Array:
+    """The standard error of a statistic, from its values [G, ...] without each group in turn.
+
+    `whole` is its value on all samples, and `counts` [G] are the groups' sizes, which may differ.
+    """
+    kept = (1 - counts / counts.sum()).reshape(-1, *(1,) * whole.ndim)
+    return jnp.sqrt(jnp.sum(kept * (left_out - whole) ** 2, axis=0))
