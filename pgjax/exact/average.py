@@ -12,8 +12,10 @@ from pgjax.linalg import graph, systems
 from pgjax.linalg.chain import Chain
 
 
-def evaluate(bellman: Bellman, probs: jax.Array, initial: jax.Array) -> Evaluation:
-    """The gain from `initial`, the differential values and the limiting distribution."""
+def evaluate(
+    bellman: Bellman, probs: jax.Array, initial: jax.Array
+) -> tuple[Evaluation, jax.Array]:
+    """The evaluation from `initial`, and how much each action changes the gain to come [S, A]."""
     chain = bellman.chain.mix(probs)
     classes = _Classes.of(chain)
     absorbed = jnp.where(classes.is_head, classes.solver.solve_transposed(initial), 0)
@@ -37,7 +39,7 @@ def evaluate(bellman: Bellman, probs: jax.Array, initial: jax.Array) -> Evaluati
     own, mixed = offsets[classes.heads], classes.mixture(offsets)
     values = (found.coarse - own) + (found.fine - mixed)
     reached = jnp.where(initial > 0, classes.heads, classes.heads[jnp.argmax(initial)])
-    return Evaluation(
+    evaluation = Evaluation(
         gain,
         values,
         relative.q_values(values),
@@ -46,10 +48,11 @@ def evaluate(bellman: Bellman, probs: jax.Array, initial: jax.Array) -> Evaluati
         jnp.array(True),
         (classes.is_certain | (initial == 0)).all() & (reached == reached[0]).all(),
     )
+    return evaluation, bellman.chain.drift(rough[classes.heads], remainder)
 
 
 class _Classes(NamedTuple):
-    """Each state's head, whether it is sure to reach that one, and its share of its class's time."""
+    """Each state's head, whether it is sure to reach it, and its share of its class's time."""
 
     heads: jax.Array
     is_head: jax.Array

@@ -4,16 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from pgjax import checks
 from pgjax.criteria import Average
 from pgjax.critic import Critic
-from pgjax.distributions import Categorical
 from pgjax.envs.finite import FiniteMDP, checked_params
-from pgjax.exact import average, horizon, totals
-from pgjax.exact.bellman import Bellman, Evaluation, centred
-from pgjax.linalg import graph
+from pgjax.exact import lqr
+from pgjax.exact.bellman import Evaluation
+from pgjax.exact.evaluation import evaluate_table
+from pgjax.exact.inputs import as_weight, is_lqr, require_solved
 from pgjax.policies import Policy
 from pgjax.struct import PyTree
 
@@ -21,14 +19,23 @@ from pgjax.struct import PyTree
 def objective(params: PyTree, policy: Policy, mdp: Any, *, entropy_weight: Any = 0.0) -> jax.Array:
     """J, differentiable to any order in the parameters and in the MDP's arrays.
 
-    `entropy_weight` τ adds τ times the policy's entropy to the reward of every step.
+    `mdp` is a `FiniteMDP` or an `LQR`. `entropy_weight` τ adds −τ ln π(a|s) to every reward. Where
+    J does not exist the call raises, or gives NaN under `jit`.
+
+    >>> forest, logits = pg.problems.forest(), jnp.zeros((3, 2))
+    >>> print(f"{pg.exact.objective(logits, pg.policies.softmax, forest):.4f}")
+    6.1256
     """
+    if is_lqr(mdp, entropy_weight):
+        return lqr.objective(params, policy, mdp)
     params = checked_params(params, policy, mdp)
     return require_solved(_objective(params, policy, mdp, as_weight(entropy_weight)), mdp)
 
 
 def gradient(params: PyTree, policy: Policy, mdp: Any, *, entropy_weight: Any = 0.0) -> PyTree:
     """∇J, shaped like `params`. It is `jax.grad(objective)`."""
+    if is_lqr(mdp, entropy_weight):
+        return lqr.gradient(params, policy, mdp)
     params = checked_params(params, policy, mdp)
     return require_solved(_gradient(params, policy, mdp, as_weight(entropy_weight)), mdp)
 
@@ -36,7 +43,12 @@ def gradient(params: PyTree, policy: Policy, mdp: Any, *, entropy_weight: Any = 
 def evaluate(
     params: PyTree, policy: Policy, mdp: FiniteMDP, *, entropy_weight: Any = 0.0
 ) -> Evaluation:
-    """J, V, Q, the advantages and the occupancy, all differentiable: see `Evaluation`."""
+    """J, V, Q, the advantages and the occupancy, all differentiable: see `Evaluation`.
+
+    >>> corridor = pg.problems.short_corridor()
+    >>> print(pg.exact.evaluate(jnp.zeros((1, 2)), pg.policies.softmax, corridor).values)
+    [-12. -10.  -6.]
+    """
     params = checked_params(params, policy, mdp)
     evaluation = _evaluate(params, policy, mdp, as_weight(entropy_weight))
     require_solved(evaluation.objective, mdp)
@@ -45,73 +57,14 @@ def evaluate(
 
 def critic(params: PyTree, policy: Policy, mdp: Any) -> Critic:
     """The policy's exact V, Q and gain. Unreachable states that have no value get 0."""
+    if is_lqr(mdp):
+        return lqr.critic(params, policy, mdp)
     return critic_of(evaluate(params, policy, mdp), mdp)
 
 
 def critic_of(evaluation: Evaluation, mdp: FiniteMDP) -> Critic:
     """The exact critic, from an evaluation that is already at hand."""
     return _critic(evaluation, isinstance(mdp.criterion, Average))
-
-
-def evaluate_table(policy: Categorical, mdp: FiniteMDP, weight: jax.Array | None) -> Evaluation:
-    """`evaluate` for the distributions [S, A] of all states, with no checks."""
-    bellman, probs = Bellman.of(mdp).with_entropy(policy, weight), policy.probs
-    bellman, probs, initial = promoted((bellman, probs, mdp.initial))
-    endless = jnp.zeros(mdp.num_states, bool)
-    if isinstance(mdp.criterion, Average):
-        found = average.evaluate(bellman, probs, initial)
-    elif mdp.criterion.horizon:
-        found = horizon.evaluate(bellman, probs, initial, mdp.criterion.horizon)
-    else:
-        endless = graph.endless_states(lax.stop_gradient(bellman.chain.mix(probs)))
-        total = totals.solve(bellman, probs, initial, endless)
-        values, ends = total.values, ~(endless & (initial > 0)).any()
-        tables = values, bellman.q_values(values), total.advantages, total.occupancy
-        found = Evaluation((initial * values).sum(), *tables, ends, jnp.array(True))
-    solved = found.solved & jnp.isfinite(found.objective)
-    lost = bellman.chain.step(endless.astype(probs.dtype)) > 0
-    lost = endless[:, None] | (lost & mdp.action_mask)
-    q_values = jnp.where(mdp.action_mask, found.q_values, found.values[..., None])
-    advantages = jnp.where(mdp.action_mask, centred(found.advantages, probs), 0)
-    numbers = (
-        found.objective,
-        jnp.where(endless, jnp.nan, found.values),
-        jnp.where(lost, jnp.nan, q_values),
-        jnp.where(lost, jnp.nan, advantages),
-        found.occupancy,
-    )
-    return Evaluation(*checks.nan_unless(solved, numbers), solved, found.single_class)
-
-
-def promoted(tree: PyTree) -> PyTree:
-    """`tree` with all its floats in the widest type among them."""
-    is_float = lambda leaf: jnp.issubdtype(leaf.dtype, jnp.floating)  # noqa: E731
-    dtype = jnp.result_type(*filter(is_float, jax.tree.leaves(tree)))
-    return jax.tree.map(lambda leaf: leaf.astype(dtype) if is_float(leaf) else leaf, tree)
-
-
-def as_weight(entropy_weight: Any) -> jax.Array | None:
-    """The entropy weight as a scalar array, or None for a plain 0, which costs nothing."""
-    if isinstance(entropy_weight, int | float) and entropy_weight == 0:
-        return None
-    weight = checks.as_numbers(entropy_weight, "entropy_weight")
-    checks.require_shape(weight, "entropy_weight", (), "[]")
-    valid = checks.require(
-        (weight >= 0) & (weight < jnp.inf), "entropy_weight", "must be finite and at least 0."
-    )
-    return checks.nan_unless(valid, checks.as_float(weight, "entropy_weight"))
-
-
-def require_solved(result: PyTree, mdp: FiniteMDP) -> PyTree:
-    """`result`, or an error that gives the likely cause if it is concrete and not finite."""
-    for leaf in jax.tree.leaves(result):
-        if checks.is_concrete(leaf):
-            checks.require(
-                checks.namespace(leaf).isfinite(leaf).all(),
-                "mdp",
-                f"has no finite objective under this policy and {mdp.criterion}.",
-            )
-    return result
 
 
 @jax.jit

@@ -5,8 +5,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pgjax.linalg.compensated import split_mean
-
 
 class Chain(NamedTuple):
     """M[s, successors[s, k]] += weights[s, k], plus the rank-one part `restart` ⊗ `target`.
@@ -60,7 +58,8 @@ class Chain(NamedTuple):
         if self.restart is None or self.target is None:
             return total
         for x in parts:
-            rough, remainder = split_mean(self.target, x)
+            rough = (self.target * x).sum()
+            remainder = (self.target * (x - rough)).sum()
             total += self.restart * ((rough - self.per_row(x)) + remainder)
         return total
 

@@ -1,5 +1,7 @@
 """Sums and products that keep the digits which rounding would drop."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -19,9 +21,17 @@ def minus_product(c: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def split_mean(probs: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Σ probs·x over the last axis, as a constant and a remainder. `probs` count as summing to 1."""
+    """Σ probs·x over the last axis, as a constant and a remainder. `probs` sum to 1."""
     rough = lax.stop_gradient((probs * x).sum(-1))
     return rough, (probs * (x - rough[..., None])).sum(-1)
+
+
+def shortfall(probs: Any) -> Any:
+    """1 − Σ probs over the last axis, with an error that is small beside the result."""
+    # Multiples of this step add up exactly.
+    step = float(jnp.finfo(probs.dtype).eps) * 2
+    coarse = (probs / step).round() * step
+    return (1 - coarse.sum(-1)) - (probs - coarse).sum(-1)
 
 
 def _halves(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,5 +1,7 @@
 """Which states lead to which: the part of a chain that does not depend on the weights' sizes."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -12,15 +14,29 @@ def largest_reachable(chain: Chain, labels: jax.Array) -> jax.Array:
     nothing = jnp.zeros((), labels.dtype)
     edges = chain.weights > 0
 
-    def spread(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        old = state[0]
+    def spread(old: jax.Array) -> jax.Array:
         new = jnp.maximum(old, jnp.where(edges, chain.at_successors(old), nothing).max(-1))
         if chain.restart is not None and chain.target is not None:
             restarted = jnp.where(chain.target > 0, old, nothing).max()
             new = jnp.maximum(new, jnp.where(chain.restart > 0, restarted, nothing))
-        return new, (new != old).any()
+        return new
 
-    return lax.while_loop(lambda state: state[1], spread, (labels, jnp.array(True)))[0]
+    return _settle(spread, labels)
+
+
+def can_enter(chain: Chain, states: jax.Array) -> jax.Array:
+    """True for each row that leads to one of `states` [S] in one step."""
+    return chain.step(states.astype(chain.leak.dtype)) > 0
+
+
+def entered_from(chain: Chain, states: jax.Array) -> jax.Array:
+    """True [S] where one of `states` [S] leads in one step."""
+    return chain.push(states.astype(chain.leak.dtype)) > 0
+
+
+def reached_from(chain: Chain, states: jax.Array) -> jax.Array:
+    """True [S] at `states` [S] and wherever they lead."""
+    return _settle(lambda old: old | entered_from(chain, old), states)
 
 
 def endless_states(chain: Chain) -> jax.Array:
@@ -45,3 +61,11 @@ def recurrent_classes(chain: Chain, priority: jax.Array) -> tuple[jax.Array, jax
         jnp.stack([rank, last - rank])
     )
     return order[highest], highest == last - lowest
+
+
+def _settle(update: Callable[[jax.Array], jax.Array], start: jax.Array) -> jax.Array:
+    def step(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        new = update(state[0])
+        return new, (new != state[0]).any()
+
+    return lax.while_loop(lambda state: state[1], step, (start, jnp.array(True)))[0]

@@ -1,0 +1,137 @@
+"""The Fisher matrix and the Hessian of J, whole or as products with a vector."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from pgjax import checks
+from pgjax.envs.finite import FiniteMDP, checked_params
+from pgjax.exact import inputs
+from pgjax.exact.evaluation import evaluate_table
+from pgjax.exact.values import gradient
+from pgjax.policies import Policy
+from pgjax.struct import PyTree
+
+Product = Callable[[PyTree], PyTree]
+
+# The most numbers that the columns of a matrix hold while they are being computed together.
+WORKSPACE = 2**26
+
+
+def fisher(params: PyTree, policy: Policy, mdp: FiniteMDP) -> jax.Array:
+    """F = E[ψψᵀ] [D, D] under the normalised occupancy, in the order of `ravel_pytree(params)`.
+
+    It is singular for softmax, so do not solve with it: use `natural_gradient`.
+    """
+    params = checked_params(params, policy, mdp)
+    _require_room(params, "fisher")
+    return inputs.require_solved(_fisher(params, policy, mdp), mdp)
+
+
+def fisher_product(params: PyTree, policy: Policy, mdp: FiniteMDP, vector: PyTree) -> PyTree:
+    """F · `vector`, both shaped like `params`, without forming F."""
+    params = checked_params(params, policy, mdp)
+    vector = inputs.like_params(vector, params)
+    return inputs.require_solved(_fisher_product(params, policy, mdp, vector), mdp)
+
+
+def hessian(params: PyTree, policy: Policy, mdp: Any, *, entropy_weight: Any = 0.0) -> jax.Array:
+    """∇²J [D, D], in the order of `ravel_pytree(params)`. J is not concave."""
+    params = _checked(params, policy, mdp, entropy_weight)
+    _require_room(params, "hessian")
+    weight = inputs.as_weight(entropy_weight)
+    return inputs.require_solved(_hessian(params, policy, mdp, weight), mdp)
+
+
+def hessian_product(
+    params: PyTree, policy: Policy, mdp: Any, vector: PyTree, *, entropy_weight: Any = 0.0
+) -> PyTree:
+    """∇²J · `vector`, both shaped like `params`, without forming the Hessian."""
+    params = _checked(params, policy, mdp, entropy_weight)
+    vector, weight = inputs.like_params(vector, params), inputs.as_weight(entropy_weight)
+    return inputs.require_solved(_hessian_product(params, policy, mdp, vector, weight), mdp)
+
+
+def log_probs(params: PyTree, policy: Policy, mdp: FiniteMDP) -> jax.Array:
+    """ln π [S, A], whose Jacobian holds the scores; 0 where π is 0."""
+    logits = mdp.action_distribution(params, policy).logits
+    return jnp.where(logits == -jnp.inf, 0, logits)
+
+
+def frequencies(occupancy: jax.Array, probs: jax.Array) -> jax.Array:
+    """The share of each state and action [S, A] in `occupancy` [S] or [H, S]."""
+    visits = occupancy.reshape(-1, len(probs)).sum(0)
+    return (visits / visits.sum())[:, None] * probs
+
+
+def fisher_operator(params: PyTree, policy: Policy, mdp: FiniteMDP, shares: jax.Array) -> Product:
+    """vector ↦ F · vector, given the `frequencies`."""
+    table, forward = jax.linearize(lambda params: log_probs(params, policy, mdp), params)
+    backward = jax.linear_transpose(forward, params)
+    return lambda vector: backward((shares * forward(vector)).astype(table.dtype))[0]
+
+
+def _fisher_at(params: PyTree, policy: Policy, mdp: FiniteMDP) -> Product:
+    table = mdp.action_distribution(params, policy)
+    shares = frequencies(evaluate_table(table, mdp, None).occupancy, table.probs)
+    return fisher_operator(params, policy, mdp, shares)
+
+
+def _hessian_at(params: PyTree, policy: Policy, mdp: Any, weight: Any) -> Product:
+    weight = 0.0 if weight is None else weight
+    return jax.linearize(lambda x: gradient(x, policy, mdp, entropy_weight=weight), params)[1]
+
+
+def _symmetric_matrix(product: Product, params: PyTree, mdp: Any) -> jax.Array:
+    flat, unravel = ravel_pytree(params)
+    per_column = sum(leaf.size for leaf in jax.tree.leaves(mdp)) * (mdp.criterion.horizon or 1)
+
+    def column(index: jax.Array) -> jax.Array:
+        unit = (jnp.arange(flat.size) == index).astype(flat.dtype)
+        return ravel_pytree(product(unravel(unit)))[0]
+
+    # Equal chunks, since a remainder would be compiled apart.
+    num_chunks = min(-(-flat.size * per_column // WORKSPACE), flat.size)
+    indices = jnp.arange(-(-flat.size // num_chunks) * num_chunks).reshape(num_chunks, -1)
+    matrix = lax.map(jax.vmap(column), indices).reshape(-1, flat.size)[: flat.size]
+    return (matrix + matrix.T) / 2
+
+
+def _checked(params: PyTree, policy: Policy, mdp: Any, entropy_weight: Any) -> PyTree:
+    if not inputs.is_lqr(mdp, entropy_weight):
+        return checked_params(params, policy, mdp)
+    # The gradient checks the parameters, and has their shape.
+    like = gradient(params, policy, mdp)
+    return inputs.like_params(params, like)
+
+
+def _require_room(params: PyTree, name: str) -> None:
+    size = sum(leaf.size for leaf in jax.tree.leaves(params))
+    what = f"The {size:,} × {size:,} matrix of {name}"
+    checks.require_memory(12 * size**2, what, f"Use pg.exact.{name}_product.")
+
+
+@jax.jit
+def _fisher(params: PyTree, policy: Policy, mdp: FiniteMDP) -> jax.Array:
+    return _symmetric_matrix(_fisher_at(params, policy, mdp), params, mdp)
+
+
+@jax.jit
+def _fisher_product(params: PyTree, policy: Policy, mdp: FiniteMDP, vector: PyTree) -> PyTree:
+    return _fisher_at(params, policy, mdp)(vector)
+
+
+@jax.jit
+def _hessian(params: PyTree, policy: Policy, mdp: Any, weight: Any) -> jax.Array:
+    return _symmetric_matrix(_hessian_at(params, policy, mdp, weight), params, mdp)
+
+
+@jax.jit
+def _hessian_product(
+    params: PyTree, policy: Policy, mdp: Any, vector: PyTree, weight: Any
+) -> PyTree:
+    return _hessian_at(params, policy, mdp, weight)(vector)

@@ -1,0 +1,207 @@
+"""The natural gradient F⁺∇J, found as a least-squares fit of the scores to the advantages."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from pgjax import checks
+from pgjax.envs.finite import FiniteMDP, checked_params
+from pgjax.exact import inputs
+from pgjax.exact.bellman import action_chain
+from pgjax.exact.curvature import fisher_operator, frequencies, log_probs
+from pgjax.exact.evaluation import evaluate_table
+from pgjax.linalg import graph
+from pgjax.linalg.conjugate import conjugate_gradients, kl_sized
+from pgjax.policies import Policy
+from pgjax.struct import PyTree
+
+# The largest table of scores, S·A × D, that is decomposed; above it, conjugate gradients.
+MAX_SCORES = 2**23
+
+
+class _Fit(NamedTuple):
+    weights: PyTree
+    mass: jax.Array
+    curvature: jax.Array
+
+
+def natural_gradient(
+    params: PyTree, policy: Policy, mdp: Any, *, entropy_weight: Any = 0.0, damping: Any = 0.0
+) -> PyTree:
+    """F⁺∇J, shaped like `params`, or (F + damping)⁻¹∇J.
+
+    For tabular softmax it is the occupancy's mass times the advantage, in closed form, which stays
+    right however sharp the policy is. An observation that is never visited gets 0.
+
+    >>> bandit = pg.problems.bandit([1, 0])
+    >>> print(pg.exact.natural_gradient(jnp.zeros((1, 2)), pg.policies.softmax, bandit))
+    [[ 0.5 -0.5]]
+    """
+    return _scaled(_checked_fit(params, policy, mdp, entropy_weight, damping))
+
+
+def compatible_weights(
+    params: PyTree, policy: Policy, mdp: FiniteMDP, *, entropy_weight: Any = 0.0, damping: Any = 0.0
+) -> PyTree:
+    """The shortest w that minimises E[(ψᵀw − advantage)²], shaped like `params`.
+
+    The natural gradient is w times the occupancy's mass.
+    """
+    return _checked_fit(params, policy, mdp, entropy_weight, damping).weights
+
+
+def natural_step(
+    params: PyTree,
+    policy: Policy,
+    mdp: FiniteMDP,
+    kl: Any,
+    *,
+    entropy_weight: Any = 0.0,
+    damping: Any = 0.0,
+) -> PyTree:
+    """The change Δ of `params` along the natural gradient for which ½ ΔᵀFΔ = `kl`.
+
+    To second order, that is the mean KL divergence from the old policy to the new one.
+    """
+    size = inputs.as_weight(kl, "kl")
+    fit = _checked_fit(params, policy, mdp, entropy_weight, damping)
+    return jax.jit(kl_sized)(fit.weights, fit.curvature, 0.0 if size is None else size)
+
+
+def _checked_fit(params: PyTree, policy: Policy, mdp: FiniteMDP, weight: Any, damping: Any) -> _Fit:
+    params = checked_params(params, policy, mdp)
+    fit = _fit(params, policy, mdp, inputs.as_weight(weight), inputs.as_weight(damping, "damping"))
+    inputs.require_solved(fit.mass, mdp)
+    if not inputs.is_finite(fit.weights):
+        raise ValueError(
+            "The Fisher matrix is too ill-conditioned for conjugate gradients: pass a larger "
+            "damping, such as damping=1e-3."
+        )
+    return fit
+
+
+@jax.jit
+def _scaled(fit: _Fit) -> PyTree:
+    return jax.tree.map(lambda leaf: (fit.mass * leaf).astype(leaf.dtype), fit.weights)
+
+
+@jax.jit
+def _fit(params: PyTree, policy: Policy, mdp: FiniteMDP, weight: Any, damping: Any) -> _Fit:
+    table = mdp.action_distribution(params, policy)
+    found = evaluate_table(table, mdp, weight)
+    possible = table.logits > -jnp.inf
+    occupancy = found.occupancy.reshape(-1, mdp.num_states)
+    # An occupancy may underflow, but a state that can be visited still has its say.
+    visited = _visited(lax.stop_gradient(mdp), possible, occupancy > 0)
+    occupancy = jnp.where(visited, jnp.maximum(occupancy, jnp.finfo(occupancy.dtype).tiny), 0)
+    advantages = jnp.where(visited[..., None] & possible, found.advantages, 0)
+    advantages = advantages[0] if len(visited) == 1 else _mean(occupancy, advantages)
+    visits, shares = occupancy.sum(0), frequencies(occupancy, table.probs)
+    counted = visited.any(0)[:, None] & possible
+
+    if damping is not None or shares.size * ravel_pytree(params)[0].size > MAX_SCORES:
+        general = partial(_iterated, params, policy, mdp, advantages, shares, damping)
+    else:
+        general = partial(_least_squares, params, policy, mdp, advantages, shares, counted)
+    if policy.table != "logits" or damping is not None:
+        weights = general()
+    elif mdp.observed is None:
+        weights = _centred_over(advantages, counted).astype(params.dtype)
+    else:
+        weights = _aliased(params, mdp.observed, advantages, visits, counted, general)
+
+    change = jax.jvp(lambda params: log_probs(params, policy, mdp), (params,), (weights,))[1]
+    fit = _Fit(weights, found.occupancy.sum(), (shares * change * change).sum())
+    return checks.nan_unless(found.solved, fit)
+
+
+def _visited(mdp: FiniteMDP, possible: jax.Array, seen: jax.Array) -> jax.Array:
+    """`seen` [1, S] or [H, S], with the states that `possible` actions [S, A] lead to from it."""
+    chain = action_chain(mdp).mix(possible)
+    if not mdp.criterion.horizon:
+        return graph.reached_from(chain, seen[0])[None]
+    return lax.scan(lambda now, _: (graph.entered_from(chain, now), now), seen[0], seen)[1]
+
+
+def _mean(occupancy: jax.Array, advantages: jax.Array) -> jax.Array:
+    """The mean over steps [S, A] of `advantages` [H, S, A], weighted by `occupancy` [H, S]."""
+    weights = _ratio(occupancy, lax.stop_gradient(occupancy.max(0)))
+    return (_ratio(weights, weights.sum(0))[..., None] * advantages).sum(0)
+
+
+def _aliased(
+    params: jax.Array,
+    seen: jax.Array,
+    advantages: jax.Array,
+    visits: jax.Array,
+    counted: jax.Array,
+    general: Any,
+) -> jax.Array:
+    """The closed form where states share rows of logits, if they also share their masks."""
+    total = partial(jax.ops.segment_sum, segment_ids=seen, num_segments=len(params))
+    weights = _ratio(visits, lax.stop_gradient(total(visits)[seen]))[:, None]
+    allowed = total(counted.astype(jnp.int32)) > 0
+    closed = _centred_over(_ratio(total(weights * advantages), total(weights)), allowed)
+    masks_agree = ((counted == allowed[seen]) | ~counted.any(1, keepdims=True)).all()
+    return lax.cond(masks_agree, lambda: closed.astype(params.dtype), general)
+
+
+def _centred_over(table: jax.Array, allowed: jax.Array) -> jax.Array:
+    mean = table.sum(1, keepdims=True) / jnp.maximum(allowed.sum(1, keepdims=True), 1)
+    return jnp.where(allowed, table - mean, 0)
+
+
+def _ratio(part: jax.Array, whole: jax.Array) -> jax.Array:
+    return part / jnp.where(whole > 0, whole, 1)
+
+
+def _least_squares(
+    params: PyTree,
+    policy: Policy,
+    mdp: FiniteMDP,
+    advantages: jax.Array,
+    shares: jax.Array,
+    counted: jax.Array,
+) -> PyTree:
+    """The fit from the table of scores, whose condition number is the root of that of F."""
+    flat, unravel = ravel_pytree(params)
+    jacobian = jax.jacfwd if flat.size <= shares.size else jax.jacrev
+    scores = jacobian(lambda flat: log_probs(unravel(flat), policy, mdp).ravel())(flat)
+    eps, dot = jnp.finfo(flat.dtype).eps, partial(jnp.matmul, precision="highest")
+    roots = jnp.where(shares > 0, jnp.sqrt(jnp.where(shares > 0, shares, 1)), 0)
+    # Directions that only rare actions probe are lost in the weighted problem. The unweighted one
+    # settles them first, exactly so whenever the scores can fit the advantages.
+    weights = jnp.zeros_like(flat)
+    for rows, cutoff in ((counted, 2 * eps * max(scores.shape) ** 0.5), (roots, eps ** (2 / 3))):
+        rows = rows.ravel().astype(flat.dtype)
+        inverse = jnp.linalg.pinv(rows[:, None] * scores, rtol=cutoff)
+        weights += dot(inverse, rows * (advantages.ravel() - dot(scores, weights)))
+    return unravel(weights.astype(flat.dtype))
+
+
+def _iterated(
+    params: PyTree,
+    policy: Policy,
+    mdp: FiniteMDP,
+    advantages: jax.Array,
+    shares: jax.Array,
+    damping: Any,
+) -> PyTree:
+    """The fit by conjugate gradients, with no table of scores; NaN if it does not converge."""
+    table, backward = jax.vjp(lambda params: log_probs(params, policy, mdp), params)
+    product = fisher_operator(params, policy, mdp, shares)
+
+    def apply(vector: PyTree) -> PyTree:
+        shift = 0.0 if damping is None else damping
+        return jax.tree.map(lambda y, x: (y + shift * x).astype(x.dtype), product(vector), vector)
+
+    def solve(apply: Any, b: PyTree) -> PyTree:
+        weights, converged = conjugate_gradients(apply, b, max_steps=2000)
+        return checks.nan_unless(converged, weights)
+
+    b = backward((shares * advantages).astype(table.dtype))[0]
+    return lax.custom_linear_solve(apply, b, solve, symmetric=True)
