@@ -1,0 +1,224 @@
+"""The exact mean and variance of several estimators at once, with no checks.
+
+A *lane* is a local estimator with its critic. Write m(s) for a mean from state s, and call
+source + κⁱ ωʲ m(s′) − m(s) the outcome's *surprise*. With X = x + κX′ and G = ψ(X − b) + ωG′:
+
+    m[X]      = E[ x + κ m′[X] ]                       surprise e
+    var[X]    = E[ e² + κ² var′[X] ]
+    m[G]      = E[ ψ(x − b + κ m′[X]) + ω m′[G] ]      surprise f
+    cov[X, G] = E[ e f + ψκ² var′[X] + κω cov′[X, G] ]
+    var[G]    = E[ f² + ψ²κ² var′[X] + 2ψκω cov′[X, G] + ω² var′[G] ]
+
+All is centred before it is squared. Only the mean of var[G] at the start is wanted, so the last
+equation is a sum over the occupancy; the mean of m[G] is found in the same way.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from pgjax import checks
+from pgjax.criteria import Average
+from pgjax.envs.finite import FiniteMDP
+from pgjax.exact import outcomes, recursions
+from pgjax.exact.outcomes import Factor, Lane, Process, Tables
+from pgjax.exact.recursions import Equations, Pair, Powers, Solve, expectation
+from pgjax.policies import Policy
+from pgjax.struct import PyTree
+
+# How many numbers [outcomes, coordinates] are in work at once. Backups repeat, so theirs should
+# stay in the cache; solves gain from many right-hand sides.
+_BACKUP_CHUNK, _SOLVE_CHUNK = 2**16, 2**20
+_FEWEST_COORDINATES = 8
+
+
+def lane_means(
+    lanes: Sequence[Lane],
+    params: PyTree,
+    policy: Policy,
+    mdp: FiniteMDP,
+    start: jax.Array | None,
+    num_steps: int | None,
+) -> PyTree:
+    """Each lane's mean: `params` with a first axis of lanes, and NaN where it does not exist.
+
+    `start` [S] is None for the MDP's own. `num_steps` is at most the horizon, or None for no
+    limit, which for average reward is the limit of long runs.
+    """
+    return _means(lanes, params, policy, mdp, start, *_sizes(mdp, num_steps))
+
+
+def lane_variances(
+    lanes: Sequence[Lane],
+    params: PyTree,
+    policy: Policy,
+    mdp: FiniteMDP,
+    start: jax.Array | None,
+    num_steps: int | None,
+) -> PyTree:
+    """Each lane's variance, as in `lane_means`. Average reward needs `num_steps`."""
+    return _variances(lanes, params, policy, mdp, start, *_sizes(mdp, num_steps))
+
+
+def lane_costs(params: PyTree, mdp: FiniteMDP, num_steps: int | None) -> tuple[float, float]:
+    """The work of one lane's mean and of its variance, in nanoseconds of one core, roughly."""
+    num_steps, restarts = _sizes(mdp, num_steps)
+    size = mdp.num_states
+    table = size * mdp.num_actions * mdp.num_outcomes * max(restarts, 1)
+    coordinates = sum(jnp.size(leaf) for leaf in jax.tree.leaves(params))
+    if num_steps is not None:
+        return 10.0 * num_steps * table, 3.0 * num_steps * table * (coordinates + 4)
+    return size**3 / 8, size**3 / 3 + coordinates * (size**2 / 4 + 10.0 * table)
+
+
+def _sizes(mdp: FiniteMDP, num_steps: int | None) -> tuple[int | None, int]:
+    return num_steps or mdp.criterion.horizon, outcomes.num_restarts(mdp)
+
+
+def _process(
+    params: PyTree, policy: Policy, mdp: FiniteMDP, start: jax.Array | None, restarts: int
+) -> Process:
+    probs = mdp.action_distribution(params, policy).probs.astype(float)
+    return Process(mdp, (mdp.initial if start is None else start).astype(float), probs, restarts)
+
+
+@partial(jax.jit, static_argnames=("num_steps", "restarts"))
+def _means(
+    lanes: Sequence[Lane],
+    params: PyTree,
+    policy: Policy,
+    mdp: FiniteMDP,
+    start: jax.Array | None,
+    num_steps: int | None,
+    restarts: int,
+) -> PyTree:
+    process = _process(params, policy, mdp, start, restarts)
+    weights = _run(
+        process, lanes, num_steps, [(1, 0)], 1, lambda run: run(partial(_advantages, process))[0]
+    )
+    probs, pull_back = jax.vjp(lambda p: mdp.action_distribution(p, policy).probs, params)
+    return jax.vmap(pull_back)((_share(mdp, num_steps) * weights).astype(probs.dtype))[0]
+
+
+@partial(jax.jit, static_argnames=("num_steps", "restarts"))
+def _variances(
+    lanes: Sequence[Lane],
+    params: PyTree,
+    policy: Policy,
+    mdp: FiniteMDP,
+    start: jax.Array | None,
+    num_steps: int | None,
+    restarts: int,
+) -> PyTree:
+    process = _process(params, policy, mdp, start, restarts)
+    (flat, unravel), scores = ravel_pytree(params), outcomes.score_columns(params, policy, mdp)
+    room = _SOLVE_CHUNK if num_steps is None else _BACKUP_CHUNK // len(lanes)
+    width = max(room // process.joint_probs.size, _FEWEST_COORDINATES)
+
+    def by_chunks(run: Callable[[Equations], Pair]) -> jax.Array:
+        @jax.checkpoint
+        def chunk(indices: jax.Array) -> jax.Array:
+            return _from_start(process, *run(partial(_spread, process, scores(indices))))
+
+        chunks = jnp.moveaxis(lax.map(chunk, outcomes.even_chunks(flat.size, width)), 0, -2)
+        return chunks.reshape(*chunks.shape[:-2], -1)[..., : flat.size]
+
+    needed = [(1, 0), (2, 0), (0, 1), (1, 1)]
+    variances = _run(process, lanes, num_steps, needed, 2, by_chunks) * _share(mdp, num_steps) ** 2
+    return jax.vmap(unravel)(variances.astype(flat.dtype))
+
+
+@partial(jax.jit, static_argnames=("num_steps", "restarts"))
+def signal_moments(
+    lane: Lane,
+    params: PyTree,
+    policy: Policy,
+    mdp: FiniteMDP,
+    start: jax.Array | None,
+    num_steps: int | None,
+    restarts: int,
+) -> Pair:
+    """The mean and variance of Σ wₜ xₜ, for a lane whose decay is the discount."""
+    process = _process(params, policy, mdp, start, restarts)
+
+    def equations(tables: Tables, solve: Solve) -> Pair:
+        total = solve((0, 1), tables.signal, refined=True)
+        return expectation(process, total.surprise**2), total.value
+
+    spread, means = _run(process, [lane], num_steps, [(0, 1)], 2, lambda run: run(equations))
+    share = _share(mdp, num_steps)
+    mean = (process.start * means[0, :, 0]).sum()
+    return share * mean, share**2 * _from_start(process, spread, means)[0, 0]
+
+
+def _run(
+    process: Process,
+    lanes: Sequence[Lane],
+    num_steps: int | None,
+    needed: Sequence[Powers],
+    power: int,
+    use: Callable[[Callable[[Equations], Pair]], PyTree],
+) -> PyTree:
+    """`use(run)` with a first axis of lanes, where `run` solves a system of equations."""
+    mdp = process.mdp
+    checks.require_memory(
+        64 * process.joint_probs.size * len(lanes) + 4 * (num_steps or 0) * mdp.num_states,
+        "Computing exact moments",
+        "Use fewer steps, or sample them with pg.compare(..., exact=False).",
+    )
+    if num_steps is not None:
+        return use(recursions.limited(process, lanes, num_steps, power))
+    if any(outcomes.sees_time(critic, mdp) for _, critic in lanes):
+        raise ValueError("num_steps is required, since the critic depends on the step.")
+    lanes = [(estimator, outcomes.tabulated(critic, mdp)) for estimator, critic in lanes]
+
+    def of_lane(tables: Tables) -> PyTree:
+        if isinstance(mdp.criterion, Average):
+            tables = _relative(process, tables)
+        return use(recursions.unlimited(process, tables, needed, power))
+
+    return lax.map(of_lane, process.tables(lanes, jnp.zeros((), jnp.int32)))
+
+
+def _relative(process: Process, tables: Tables) -> Tables:
+    """Terms with the same advantages, whose sums exist for average reward even at κ = 1."""
+    never_decays = (expectation(process, abs(tables.decay.leak)) == 0).all()
+    gain = (process.start[:, None] * expectation(process, tables.signal)).sum()
+    leak = tables.decay.leak + never_decays * jnp.finfo(gain.dtype).eps
+    return tables._replace(
+        signal=tables.signal - never_decays * gain, decay=Factor(tables.decay.share, leak)
+    )
+
+
+def _advantages(process: Process, tables: Tables, solve: Solve) -> Pair:
+    """E[X − b | s, a] [S, A] less a constant in each state, which ∇π does not see."""
+    total, usual = solve((1, 0), tables.signal, refined=True), expectation(process, tables.baseline)
+    excess = (process.outcomes()[0] * (total.surprise - (tables.baseline - usual))).sum(1)
+    # An action of probability 0 is never sampled, so its term is 0 before the constant goes.
+    return jnp.where(process.action_probs > 0, excess[..., 0].T, usual - total.value), total.value
+
+
+def _spread(process: Process, scores: jax.Array, tables: Tables, solve: Solve) -> Pair:
+    """The source of var[G], and m[G], for the coordinates of `scores`."""
+    decay, weight = tables.decay.share, tables.weight.share
+    total = solve((1, 0), tables.signal, refined=True)
+    noise = decay**2 * solve((2, 0), total.surprise**2).following
+    gradient = solve((0, 1), scores * (tables.signal - tables.baseline + decay * total.following))
+    covariance = solve((1, 1), total.surprise * gradient.surprise + scores * noise)
+    later = scores * noise + 2 * decay * weight * covariance.following
+    return expectation(process, gradient.surprise**2 + scores * later), gradient.value
+
+
+def _from_start(process: Process, spread: jax.Array, means: jax.Array) -> jax.Array:
+    """The variance [..., D], from its parts by state [..., S, D] and the means from each state."""
+    start = process.start[:, None]
+    deviations = means - (start * means).sum(-2, keepdims=True)
+    return jnp.maximum((spread + start * deviations**2).sum(-2), 0)
+
+
+def _share(mdp: FiniteMDP, num_steps: int | None) -> float:
+    return 1 / num_steps if num_steps and isinstance(mdp.criterion, Average) else 1

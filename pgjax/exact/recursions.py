@@ -1,0 +1,209 @@
+"""Solving a triangular system of Bellman equations, for a number of steps or without a limit.
+
+A system is a function `equations(tables, solve) -> (summand, value)`, both [S, ...]. It calls
+`solve((i, j), source)` for each equation v = E[source + κⁱ ωʲ v′] in turn. The result is
+Σₜ wₜᵖ Pr(sₜ = s) summandₜ(s) for a given power p, and the value at the first step.
+
+Each equation is written in differences, v′ − v, and in the leak, so that neither a long horizon
+nor rows that sum to one only roughly cost digits.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pgjax.criteria import Average, Discounted, Episodic
+from pgjax.exact import horizon
+from pgjax.exact.bellman import Bellman
+from pgjax.exact.outcomes import Factor, Lane, Process, Tables, sees_time, tabulated
+from pgjax.linalg.chain import Chain
+from pgjax.linalg.compensated import minus_product, two_sum
+from pgjax.linalg.graph import largest_reachable
+from pgjax.linalg.systems import Solver
+
+Powers = tuple[int, int]
+Pair = tuple[jax.Array, jax.Array]
+
+
+class Solution(NamedTuple):
+    """v [S, D]; and for each outcome v′, and the surprise source + κⁱ ωʲ v′ − v."""
+
+    value: jax.Array
+    following: jax.Array
+    surprise: jax.Array
+
+
+class Solve(Protocol):
+    def __call__(self, powers: Powers, source: jax.Array, refined: bool = False) -> Solution:
+        """`refined` keeps v in two parts, so that surprises stay accurate however large it is."""
+
+
+Equations = Callable[[Tables, Solve], Pair]
+
+
+def expectation(process: Process, table: jax.Array) -> jax.Array:
+    """The mean [S, D] over each state's outcomes."""
+    return (process.joint_probs * table).sum((0, 1))
+
+
+def limited(
+    process: Process, lanes: Sequence[Lane], num_steps: int, power: int
+) -> Callable[[Equations], Pair]:
+    """What runs a system for `num_steps` backups from zero, for all lanes on a first axis."""
+    mdp, zero = process.mdp, jnp.zeros((), jnp.int32)
+    timed = [sees_time(critic, mdp) for _, critic in lanes]
+    lanes = [(e, c if t else tabulated(c, mdp)) for (e, c), t in zip(lanes, timed, strict=True)]
+    fixed = None if mdp.criterion.horizon or any(timed) else process.tables(lanes, zero)
+    visits = None if isinstance(mdp.criterion, Average) else _visits(process, num_steps)
+    weighted = jnp.array([estimator.discount_weighting for estimator, _ in lanes])
+    # Two levels of loops keep the memory of reverse mode, and the rounding of the sum, to √T.
+    block = math.isqrt(num_steps - 1) + 1
+    times = jnp.arange(math.ceil(num_steps / block) * block, dtype=jnp.int32).reshape(-1, block)
+
+    def run(equations: Equations) -> Pair:
+        def backup(later: list[Pair] | None, time: jax.Array) -> tuple[list[Pair], Pair]:
+            tables = process.tables(lanes, time) if fixed is None else fixed
+            return jax.vmap(functools.partial(_backup, process, equations))(tables, later)
+
+        @jax.checkpoint
+        def step(carry: tuple, time: jax.Array) -> tuple[tuple, None]:
+            now, (summand, value) = backup(carry[0], time)
+            if isinstance(mdp.criterion, Discounted):
+                summand *= jnp.where(weighted, mdp.criterion.powers(power * time), 1)[:, None, None]
+            summand *= (process.start if visits is None else visits[time])[:, None]
+            keep = functools.partial(jnp.where, time < num_steps)
+            return jax.tree.map(keep, (now, carry[1] + summand, value), carry), None
+
+        @jax.checkpoint
+        def steps(carry: tuple, times: jax.Array) -> tuple[tuple, None]:
+            start = (carry[0], jnp.zeros_like(carry[1]), carry[2])
+            now, total, value = lax.scan(step, start, times, reverse=True)[0]
+            return (now, carry[1] + total, value), None
+
+        later, (summand, value) = jax.tree.map(jnp.zeros_like, jax.eval_shape(backup, None, zero))
+        return lax.scan(steps, (later, summand, value), times, reverse=True)[0][1:]
+
+    return run
+
+
+def unlimited(
+    process: Process, tables: Tables, needed: Sequence[Powers], power: int
+) -> Callable[[Equations], Pair]:
+    """What solves a system for one lane, factorising once each of the `needed` kernels.
+
+    The results are NaN where a sum diverges. For average reward the weight of a state is its
+    stationary probability.
+    """
+    needed = list(needed) if isinstance(process.mdp.criterion, Average) else [*needed, (0, power)]
+    needed = list(dict.fromkeys(needed))
+    factors = jax.tree.map(lambda *x: jnp.stack(x), *(_factor(tables, p) for p in needed))
+    chains = jax.vmap(functools.partial(_chain, process))(factors)
+    held, converges = _held_states(process, tables, lax.stop_gradient(chains))
+    solvers = jax.vmap(lambda chain, held: Solver.of(chain.holding(held)))(chains, held)
+
+    def solver(powers: Powers) -> tuple[Solver, jax.Array]:
+        return jax.tree.map(lambda leaf: leaf[needed.index(powers)], (solvers, held))
+
+    def solve(powers: Powers, source: jax.Array, refined: bool = False) -> Solution:
+        factor, (inverse, zero) = _factor(tables, powers), solver(powers)
+
+        def settled(table: jax.Array) -> jax.Array:
+            return inverse.solve(jnp.where(zero[:, None], 0, expectation(process, table)))
+
+        coarse, fine = settled(source), None
+        if refined:
+            # The correction alone then carries the derivatives, which are as accurate as it is.
+            coarse = lax.stop_gradient(coarse)
+            fine = settled(_excess(process, factor, source, coarse, jnp.zeros_like(coarse))[0])
+        excess, following = _excess(process, factor, source, coarse, fine)
+        value = coarse if fine is None else coarse + fine
+        return Solution(value, following, excess - expectation(process, excess))
+
+    visits = process.start
+    if not isinstance(process.mdp.criterion, Average):
+        visits = solver((0, power))[0].solve_transposed(visits)
+    valid = jnp.where(converges, 1.0, jnp.nan)
+
+    def run(equations: Equations) -> Pair:
+        summand, value = equations(tables, solve)
+        return valid * visits[:, None] * summand, valid * value
+
+    return run
+
+
+def _backup(
+    process: Process, equations: Equations, tables: Tables, later: list[Pair] | None
+) -> tuple[list[Pair], Pair]:
+    """One step back from the values `later`, or from zero."""
+    now: list[Pair] = []
+
+    def solve(powers: Powers, source: jax.Array, refined: bool = False) -> Solution:
+        coarse, fine = (jnp.zeros(source.shape[2:]),) * 2 if later is None else later[len(now)]
+        factor = _factor(tables, powers)
+        excess, following = _excess(process, factor, source, coarse, fine if refined else None)
+        change = expectation(process, excess)
+        now.append(two_sum(coarse, fine + change))
+        return Solution(now[-1][0], following, excess - change)
+
+    return now, equations(tables, solve)
+
+
+def _excess(
+    process: Process, factor: Factor, source: jax.Array, coarse: jax.Array, fine: jax.Array | None
+) -> Pair:
+    """source + factor·v′ − v, and v′, for each outcome, where v = coarse + fine."""
+    successors = process.outcomes()[1].state[..., 0]
+
+    def ahead(v: jax.Array) -> jax.Array:
+        return v.at[successors].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    following = ahead(coarse)
+    if fine is None:
+        return source - factor.leak * coarse + factor.share * (following - coarse), following
+    kept = minus_product(source, factor.leak, coarse) - factor.leak * fine
+    moved = (following - coarse) + (ahead(fine) - fine)
+    return kept + factor.share * moved, following + ahead(fine)
+
+
+def _factor(tables: Tables, powers: Powers) -> Factor:
+    return functools.reduce(Factor.times, [tables.decay] * powers[0] + [tables.weight] * powers[1])
+
+
+def _visits(process: Process, num_steps: int) -> jax.Array:
+    """Pr(sₜ = s) [T, S], for an episode that has not ended."""
+    bellman = Bellman.of(process.mdp.replace(criterion=Episodic()))
+    return horizon.evaluate(bellman, process.action_probs, process.start, num_steps).occupancy
+
+
+def _chain(process: Process, factor: Factor) -> Chain:
+    weights, size = process.joint_probs * factor.share, process.mdp.num_states
+    leak = expectation(process, factor.leak)[:, 0]
+    if process.mdp.successors is None and not process.num_restarts:
+        return Chain(weights.sum(0)[..., 0].T, None, leak)
+    successors = process.outcomes()[1].state
+    return Chain(weights.reshape(-1, size).T, successors.reshape(-1, size).T, leak)
+
+
+def _held_states(process: Process, tables: Tables, chains: Chain) -> Pair:
+    """The states to fix at 0 for each of `chains`, and whether that leaves the result exact.
+
+    States that never leak are harmless if the start cannot reach them, or if all terms are zero
+    from there on, as in an absorbing state.
+    """
+    ongoing = 1.0 * ((tables.weight.share != 0) | (tables.decay.share != 0))
+    links = lax.stop_gradient(_chain(process, Factor(ongoing, 1 - ongoing)))
+    has_terms = expectation(process, abs(tables.signal) + abs(tables.baseline))[:, 0] != 0
+    quiet = ~largest_reachable(links, has_terms)
+
+    def exits(chain: Chain) -> jax.Array:
+        ways_out = jnp.stack([chain.leak != 0, (chain.leak != 0) | quiet])
+        return jax.vmap(largest_reachable, (None, 0))(chain, ways_out)
+
+    leaks, settles = jnp.moveaxis(jax.vmap(exits)(chains), 1, 0)
+    endless = largest_reachable(links, ~settles.all(0))
+    return endless | (quiet & ~leaks), ~(endless & (process.start > 0)).any()
