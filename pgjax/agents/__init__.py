@@ -1,0 +1,24 @@
+"""Learning agents, and the loop that trains them."""
+
+from pgjax.agents.agent import Agent, LearnerState
+from pgjax.agents.batched import batch, natural_gradient
+from pgjax.agents.model_based import exact_gradient, exact_natural_gradient, newton
+from pgjax.agents.runs import Curve, Run, TrainState
+from pgjax.agents.stepwise import natural_actor_critic, online
+from pgjax.agents.training import train
+
+__all__ = [
+    "Agent",
+    "Curve",
+    "LearnerState",
+    "Run",
+    "TrainState",
+    "batch",
+    "exact_gradient",
+    "exact_natural_gradient",
+    "natural_actor_critic",
+    "natural_gradient",
+    "newton",
+    "online",
+    "train",
+]

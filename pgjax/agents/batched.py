@@ -1,0 +1,163 @@
+"""Agents that update once for each batch of episodes or segments."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import optax
+
+from pgjax import checks
+from pgjax.agents.agent import Agent, LearnerState, Metrics, Task
+from pgjax.agents.experience import Sampler, repeated
+from pgjax.agents.streams import weights_of
+from pgjax.envs.protocol import Environment
+from pgjax.estimators.forms import Estimator, LocalEstimator
+from pgjax.optim.ascent import Ascent, Optimizer, as_amount
+from pgjax.optim.natural import kl_step, sampled_kl
+from pgjax.policies import Policy
+from pgjax.struct import PyTree, Struct, static
+
+
+def batch(
+    params: PyTree,
+    policy: Policy,
+    env: Environment,
+    estimator: Estimator | None = None,
+    *,
+    optimizer: Optimizer = optax.adam,
+    learning_rate: Any = None,
+    clip: Any = None,
+    epochs: int = 1,
+    **options: Any,
+) -> Agent:
+    """Ascent along any estimator's mean over a batch, with a critic learned alongside.
+
+    With `estimators.spsa()` or `finite_differences()` it is gradient-free, and with `clip` and
+    `epochs` it is PPO on the whole batch.
+
+    Args:
+        params: the first parameters, or a function from each seed's key to them.
+        policy: the policy.
+        env: any environment, or a stack of finite MDPs.
+        estimator: one of any form; by default TD(0.9), which is GAE.
+        optimizer: an optax optimiser, or a function of the learning rate such as `optax.sgd`.
+        learning_rate: for such a function; by default 0.05 for a table of logits, else 0.003.
+        clip: ε of PPO's clipped surrogate.
+        epochs: the steps taken on each batch; more than one needs `clip`.
+
+    Other options:
+        num_rollouts: the episodes or segments in a batch, 16. An estimator that makes its own
+            rollouts is run this often, each time beside one episode for the critic and the curves.
+        num_steps: where each is cut. By default the horizon or time limit, or else enough for all
+            but 1e-4 of the occupancy of the first policy and of the best; 32 for segments.
+        resume: whether rollouts are segments, which carry on where the last stopped and restart
+            when an episode ends, so that none is padded. They always are for average reward.
+        entropy: the weight of an entropy bonus.
+        critic: the first critic, or a function from a key to it. By default it has the parts that
+            the estimator reads: tables on a finite MDP, else small networks.
+        critic_optimizer, critic_learning_rate: on the mean squared error; by default Adam at 0.003.
+            The default tables instead move each entry by 0.2 of its own mean error.
+        critic_lam: λ of the critic's targets, 0.9.
+        critic_epochs: the critic's steps on each batch, 1.
+
+    >>> mdp, estimator = pg.problems.bandit(), pg.estimators.reinforce_baseline()
+    >>> agent = pg.agents.batch(jnp.zeros((1, 3)), pg.policies.softmax, mdp, estimator)
+    >>> print(pg.train(jax.random.key(0), agent, num_updates=300)["gap"][-1] < 0.01)
+    True
+    """
+    task = Task.of(params, policy, env)
+    sampler, epochs = Sampler.of(task, estimator, **options), checks.as_count(epochs, "epochs")
+    if epochs > 1 and clip is None:
+        raise ValueError("epochs above 1 reuse a batch after the policy has moved: set clip=0.2.")
+    if clip is not None and not isinstance(sampler.estimator, LocalEstimator):
+        raise ValueError(
+            f"clip needs an advantage for each step, which {sampler.estimator.name} does not give. "
+            "Use a local estimator, such as td_lambda_backward."
+        )
+    ascent = Ascent.of(optimizer, learning_rate, 0.05 if policy.table == "logits" else 3e-3)
+    rule = _FirstOrder(ascent, None if clip is None else as_amount(clip, "clip"), epochs)
+    return Agent(_first_order_init, _first_order_step, task, sampler, rule)
+
+
+def natural_gradient(
+    params: PyTree,
+    policy: Policy,
+    env: Environment,
+    estimator: Estimator | None = None,
+    *,
+    max_kl: Any = 0.003,
+    damping: Any = 0.01,
+    cg_steps: int = 10,
+    **options: Any,
+) -> Agent:
+    """Sampled natural gradient: conjugate gradients on Fisher-vector products, and a KL step size.
+
+    The mean KL over the batch's states is measured, and the step shortened until it is at most
+    `max_kl`; the curve "kl" records it. `damping` is added to the Fisher matrix, since a batch says
+    little about rare states and actions. The other `options` are those of `batch`.
+    """
+    task = Task.of(params, policy, env)
+    if policy.table == "probs":
+        raise ValueError(
+            "natural_gradient takes unconstrained steps, which policies.direct does not allow. "
+            "Use policies.softmax, or pg.agents.batch for projected ascent."
+        )
+    rule = _Natural(
+        as_amount(max_kl, "max_kl"),
+        as_amount(damping, "damping"),
+        checks.as_count(cg_steps, "cg_steps"),
+    )
+    return Agent(_natural_init, _natural_step, task, Sampler.of(task, estimator, **options), rule)
+
+
+class _FirstOrder(Struct):
+    ascent: Ascent
+    clip: jax.Array | None
+    epochs: int = static()
+
+
+class _Natural(Struct):
+    max_kl: jax.Array
+    damping: jax.Array
+    cg_steps: int = static()
+
+
+def _first_order_init(
+    key: jax.Array, task: Task, sampler: Sampler, rule: _FirstOrder
+) -> LearnerState:
+    state = sampler.init(key, task)
+    return state._replace(optimizer=rule.ascent.init(state.params))
+
+
+def _first_order_step(
+    key: jax.Array, state: LearnerState, task: Task, sampler: Sampler, rule: _FirstOrder
+) -> tuple[LearnerState, Metrics]:
+    sampled, state, metrics = sampler.sample(key, state, task, rule.clip)
+
+    def epoch(_: Any, now: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        params, optimizer = rule.ascent.step(now[0], sampled.gradient(now[0]), now[1])
+        return task.feasible(params), optimizer
+
+    params, optimizer = repeated(epoch, rule.epochs, (state.params, state.optimizer))
+    return state._replace(params=params, optimizer=optimizer), metrics
+
+
+def _natural_init(key: jax.Array, task: Task, sampler: Sampler, rule: _Natural) -> LearnerState:
+    return sampler.init(key, task)
+
+
+def _natural_step(
+    key: jax.Array, state: LearnerState, task: Task, sampler: Sampler, rule: _Natural
+) -> tuple[LearnerState, Metrics]:
+    (trajectories, gradient), state, metrics = sampler.sample(key, state, task)
+    divergence = partial(
+        sampled_kl,
+        old=state.params,
+        policy=task.policy,
+        trajectories=trajectories,
+        weights=weights_of(sampler.estimator, trajectories),
+    )
+    params, kl = kl_step(
+        divergence, state.params, gradient(state.params), rule.max_kl, rule.damping, rule.cg_steps
+    )
+    return state._replace(params=params), {**metrics, "kl": kl}

@@ -1,0 +1,143 @@
+"""Many runs as one batch: variants of an agent, MDPs of a stack, and seeds."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pgjax import checks, devices
+from pgjax.agents.agent import Agent
+from pgjax.struct import PyTree, Struct, static
+
+# How many bytes the runs of one block may touch in an update: a core's cache, or part of a GPU.
+CPU_BLOCK_BYTES = 1 << 22
+DEVICE_BLOCK_BYTES = 1 << 30
+
+
+class Member(NamedTuple):
+    """Which run: the indices of its variant, its MDP and its seed."""
+
+    variant: Any
+    problem: Any
+    seed: Any
+
+
+class Population(Struct):
+    """The first variant of an agent, and a stack of each leaf in which the variants differ."""
+
+    agent: Agent
+    varied: tuple[jax.Array | None, ...]
+    num_variants: int | None = static()
+
+    @classmethod
+    def of(cls, agents: Any) -> Self:
+        """From one agent, or from a list of agents that differ only in their numbers."""
+        listed = isinstance(agents, Sequence)
+        variants = list(agents) if listed else [agents]
+        if not variants or not all(isinstance(agent, Agent) for agent in variants):
+            raise ValueError(
+                "agent must be a pg.Agent, such as pg.agents.online(params, policy, env), or a "
+                f"list of them, but got {type(agents).__name__}."
+            )
+        for index, agent in enumerate(variants):
+            if _form(agent) != _form(variants[0]):
+                raise ValueError(
+                    f"agent[{index}] differs from agent[0] in more than its numbers: in a "
+                    "function, an option or a shape. Train them one by one. To sweep a learning "
+                    "rate, pass optimizer=optax.adam and learning_rate=rate."
+                )
+        columns = zip(*map(jax.tree.leaves, variants), strict=True)
+        return cls(variants[0], tuple(map(_stacked, columns)), len(variants) if listed else None)
+
+    def axes(self, num_seeds: int | None) -> tuple[int | None, ...]:
+        """The numbers of variants, MDPs and seeds; None for an axis that is absent."""
+        task = self.agent.task
+        return (
+            self.num_variants,
+            task.stack_shape[0] if task and task.stack_shape else None,
+            num_seeds,
+        )
+
+    def agent_of(self, member: Member) -> Agent:
+        """The agent of one run, on its own MDP."""
+        leaves, structure = jax.tree.flatten(self.agent)
+        agent = structure.unflatten(
+            leaf if stack is None else stack[member.variant]
+            for leaf, stack in zip(leaves, self.varied, strict=True)
+        )
+        if agent.task and agent.task.stack_shape:
+            return agent.replace(args=(agent.task.at(member.problem), *agent.args[1:]))
+        return agent
+
+
+class Layout(NamedTuple):
+    """Runs shaped `shape`, arranged as [blocks, block]. A worker takes a block at a time.
+
+    Blocks keep a CPU's work within its cache, and memory from growing with the number of runs.
+    """
+
+    shape: tuple[int, ...]
+    blocked: tuple[int, int]
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], run_bytes: int) -> "Layout":
+        """The layout for runs of which each touches `run_bytes` in an update."""
+        count = math.prod(shape)
+        workers = min(devices.num_workers(), count)
+        each = -(-count // workers)
+        room = CPU_BLOCK_BYTES if devices.on_cpu() else DEVICE_BLOCK_BYTES
+        blocks = -(-each // max(room // max(run_bytes, 1), 1))
+        return cls(shape, (workers * blocks, -(-each // blocks)))
+
+    @partial(jax.jit, static_argnums=0)
+    def arrange(self, tree: PyTree) -> PyTree:
+        """Leaves [*shape, ...] as [blocks, block, ...], padded with the last run."""
+        count = math.prod(self.shape)
+        order = np.minimum(np.arange(math.prod(self.blocked)), count - 1).reshape(self.blocked)
+        return jax.tree.map(lambda x: x.reshape(count, *x.shape[len(self.shape) :])[order], tree)
+
+    def restore(self, tree: PyTree) -> PyTree:
+        """The inverse of `arrange`, for JAX or NumPy arrays."""
+
+        def unblocked(leaf: Any) -> Any:
+            flat = leaf.reshape(math.prod(self.blocked), *leaf.shape[2:])
+            return flat[: math.prod(self.shape)].reshape(self.shape + leaf.shape[2:])
+
+        return jax.tree.map(unblocked, tree)
+
+
+def members(axes: tuple[int | None, ...]) -> Member:
+    """Every run's indices, each shaped like the axes that are present."""
+    shape = tuple(size for size in axes if size)
+    grids = np.indices([size or 1 for size in axes], np.int32)
+    return Member(*(grid.reshape(shape) for grid in grids))
+
+
+def map_runs(fn: devices.Work, arranged: PyTree, shared: PyTree) -> PyTree:
+    """`fn(run, shared)` for every run of an arranged tree, on all workers."""
+    return devices.map_parts(_ByBlock(fn), arranged, shared)
+
+
+class _ByBlock(NamedTuple):
+    fn: devices.Work
+
+    def __call__(self, blocks: PyTree, shared: PyTree) -> PyTree:
+        return jax.lax.map(lambda block: jax.vmap(self.fn, (0, None))(block, shared), blocks)
+
+
+def _form(agent: Agent) -> Any:
+    leaves, structure = jax.tree.flatten(agent)
+    return structure, [jnp.shape(leaf) for leaf in leaves]
+
+
+def _stacked(leaves: tuple[Any, ...]) -> jax.Array | None:
+    if all(leaf is leaves[0] for leaf in leaves):
+        return None
+    if not checks.is_concrete(leaves):
+        return jnp.stack(leaves)
+    stack = np.stack(leaves)
+    return None if (stack == stack[0]).all() else jnp.asarray(stack)

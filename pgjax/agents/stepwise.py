@@ -1,0 +1,203 @@
+"""Agents that update at every step, by the backward view."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from pgjax import checks
+from pgjax.agents.agent import Agent, LearnerState, Metrics, Task
+from pgjax.agents.first_critic import FirstCritic, first_critic
+from pgjax.agents.streams import advance, fresh_stream, progress
+from pgjax.criteria import Average
+from pgjax.critic import Critic
+from pgjax.envs.protocol import Environment
+from pgjax.estimators.forms import LocalEstimator, Terms, as_estimator, backward_step
+from pgjax.estimators.textbook import td_lambda_backward
+from pgjax.linalg.conjugate import inner
+from pgjax.optim.ascent import Ascent, Optimizer, as_amount, moved
+from pgjax.optim.surrogates import entropy_at, log_prob_at
+from pgjax.policies import Policy
+from pgjax.struct import PyTree
+from pgjax.trajectories import Trajectory, criticise
+
+# The gain is updated at every step and a state's value only at its visits, so it takes less.
+GAIN_SHARE = 0.1
+
+
+class _Settings(NamedTuple):
+    estimator: LocalEstimator
+    ascent: Ascent
+    entropy: jax.Array | None
+    critic: FirstCritic
+    critic_ascent: Ascent
+    critic_lam: jax.Array
+    compatible_rate: jax.Array | None
+
+
+def online(
+    params: PyTree,
+    policy: Policy,
+    env: Environment,
+    estimator: LocalEstimator | None = None,
+    *,
+    optimizer: Optimizer = optax.sgd,
+    learning_rate: Any = None,
+    entropy: Any = None,
+    critic: Any = None,
+    critic_optimizer: Optimizer = optax.sgd,
+    critic_learning_rate: Any = None,
+    critic_lam: Any = 0.5,
+    compatible_rate: Any = None,
+) -> Agent:
+    """An actor-critic whose update is one step of the environment, with eligibility traces.
+
+    Traces restart with each episode, and a time limit bootstraps from the true final observation.
+
+    Args:
+        params: the first parameters, or a function from each seed's key to them.
+        policy: the policy.
+        env: any environment, or a stack of finite MDPs.
+        estimator: a local one that need not wait for the episode's end; by default TD(0.9).
+        optimizer: an optax optimiser, or a function of the learning rate such as `optax.adam`.
+        learning_rate: for such a function; by default 0.1 for a table of logits, else 0.001.
+        entropy: the weight of an entropy bonus.
+        critic: the first critic, or a function from a key to it. By default it has the parts that
+            the estimator reads: tables on a finite MDP, else small networks.
+        critic_optimizer: as `optimizer`.
+        critic_learning_rate: by default 0.1 for the default tables, else 0.0001.
+        critic_lam: λ of the critic's own TD(λ).
+        compatible_rate: makes it a natural actor-critic; see `natural_actor_critic`.
+
+    >>> mdp = pg.problems.forest(criterion=pg.Average())
+    >>> agent = pg.agents.online(jnp.zeros((3, 2)), pg.policies.softmax, mdp)
+    >>> print(pg.train(jax.random.key(0), agent, num_updates=5000)["gap"][-1] < 0.1)
+    True
+    """
+    task = Task.of(params, policy, env)
+    chosen = as_estimator(td_lambda_backward() if estimator is None else estimator)
+    chosen.require_fit(env.criterion)
+    if not isinstance(chosen, LocalEstimator) or chosen.needs_episodes:
+        raise ValueError(
+            f"{chosen.name} needs a whole trajectory, so it cannot update at every step. Use "
+            "pg.agents.batch, or an estimator such as td_lambda_backward."
+        )
+    first = first_critic(critic, chosen, task)
+    critic_rate = 0.1 if first.is_table(task) else 1e-4
+    settings = _Settings(
+        chosen,
+        Ascent.of(optimizer, learning_rate, 0.1 if policy.table == "logits" else 1e-3),
+        None if entropy is None else as_amount(entropy, "entropy"),
+        first,
+        Ascent.of(critic_optimizer, critic_learning_rate, critic_rate, "critic_"),
+        as_amount(checks.as_fraction(critic_lam, "critic_lam"), "critic_lam"),
+        None if compatible_rate is None else as_amount(compatible_rate, "compatible_rate"),
+    )
+    return Agent(_init, _step, task, settings)
+
+
+def natural_actor_critic(
+    params: PyTree,
+    policy: Policy,
+    env: Environment,
+    estimator: LocalEstimator | None = None,
+    *,
+    compatible_rate: Any = 0.01,
+    **options: Any,
+) -> Agent:
+    """An `online` agent that steps along the weights w of compatible features.
+
+    w ← w + β (g − wₜ ψ ψᵀw), where g is the estimator's increment and β the `compatible_rate`, so
+    ψᵀw comes to fit the advantage and w to point along the natural gradient. The other `options`
+    are those of `online`; the learning rate is by default a tenth of β. No Fisher matrix is formed.
+    """
+    if not isinstance(options.get("optimizer"), optax.GradientTransformation):
+        options.setdefault("learning_rate", 0.1 * as_amount(compatible_rate, "compatible_rate"))
+    return online(params, policy, env, estimator, compatible_rate=compatible_rate, **options)
+
+
+def _init(key: jax.Array, task: Task, settings: _Settings) -> LearnerState:
+    params_key, critic_key, stream_key = jax.random.split(key, 3)
+    params, critic = task.first_params(params_key), settings.critic.make(critic_key, task)
+    return LearnerState(
+        params,
+        settings.ascent.init(params),
+        critic,
+        settings.critic_ascent.init(critic),
+        fresh_stream(stream_key, task.env),
+        optax.tree.zeros_like((params, (critic.value_params, critic.q_params))),
+        None if settings.compatible_rate is None else optax.tree.zeros_like(params),
+    )
+
+
+def _step(
+    key: jax.Array, state: LearnerState, task: Task, settings: _Settings
+) -> tuple[LearnerState, Metrics]:
+    params, critic, estimator = state.params, state.critic, settings.estimator
+    assert critic is not None
+    step_key, start_key, critic_key = jax.random.split(key, 3)
+    fresh = fresh_stream(start_key, task.env)
+    stream, (record, earned) = advance(step_key, params, task, estimator, state.streams, fresh)
+
+    terms = estimator.terms(criticise(record, critic))
+    terms = terms._replace(decay=jnp.where(record.truncated, 0, terms.decay))
+    weight, score = estimator.weights(record), jax.grad(log_prob_at)(params, task.policy, record)
+    trace, direction = backward_step(state.traces[0], optax.tree.scale(weight, score), terms)
+    if settings.entropy is not None:
+        bonus = jax.grad(entropy_at)(params, task.policy, record)
+        direction = moved(direction, settings.entropy * weight, bonus)
+    fitted = state.compatible_weights
+    if fitted is not None:
+        unexplained = moved(direction, -weight * inner(score, fitted), score)
+        direction = fitted = moved(fitted, settings.compatible_rate, unexplained)
+    params, optimizer = settings.ascent.step(params, direction, state.optimizer)
+
+    critic_traces, correction = _critic_correction(critic_key, state, task, settings, record)
+    critic, critic_optimizer = settings.critic_ascent.step(
+        critic, correction, state.critic_optimizer
+    )
+    after = LearnerState(
+        task.feasible(params),
+        optimizer,
+        critic,
+        critic_optimizer,
+        stream,
+        (trace, critic_traces),
+        fitted,
+    )
+    return after, progress(task.env, record, earned)
+
+
+def _critic_correction(
+    key: jax.Array, state: LearnerState, task: Task, settings: _Settings, record: Trajectory
+) -> tuple[PyTree, Critic]:
+    """The traces of V and Q after this step, and the direction of semi-gradient TD(λ)."""
+    critic = state.critic
+    assert critic is not None
+    step, here = criticise(record, critic), record.situations
+    decay = jnp.where(record.truncated, 0, settings.critic_lam * step.discount)
+    value_trace, q_trace = state.traces[1]
+    value_change = q_change = None
+    error = step.reward
+    if critic.value_fn:
+        error = step.td_error
+        slope = jax.grad(critic.value_fn)(critic.value_params, here)
+        value_trace, value_change = backward_step(value_trace, slope, Terms(error, decay))
+    if critic.q_fn:
+        following = step.next_value if critic.value_fn else _next_q(key, state, task, record)
+        q_error = step.reward + step.discount * following - step.q_value
+        slope = jax.grad(critic.q_fn)(critic.q_params, here, record.actions)
+        q_trace, q_change = backward_step(q_trace, slope, Terms(q_error, decay))
+    gain = GAIN_SHARE * error if isinstance(task.env.criterion, Average) else jnp.zeros(())
+    change = critic.replace(value_params=value_change, q_params=q_change, gain=gain)
+    return (value_trace, q_trace), change
+
+
+def _next_q(key: jax.Array, state: LearnerState, task: Task, record: Trajectory) -> jax.Array:
+    """Q at the successor and an action drawn there, which is unbiased for its value."""
+    assert state.critic is not None
+    mask = task.env.allowed_actions(record.next_states)
+    action = task.policy(state.params, record.next_observations, mask).sample(seed=key)
+    q_value: Any = state.critic.q_value(record.next_situations, action)
+    return jnp.where(record.terminated, 0, q_value)

@@ -1,0 +1,73 @@
+"""The natural-gradient step from sampled states, sized and checked by its KL divergence."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from pgjax.linalg.conjugate import conjugate_gradients, inner, kl_sized
+from pgjax.optim.ascent import moved, normalised, with_types_of
+from pgjax.optim.surrogates import each_step
+from pgjax.policies import Policy
+from pgjax.struct import PyTree
+from pgjax.trajectories import Trajectory
+
+MAX_BACKTRACKS = 20
+
+
+def sampled_kl(
+    params: PyTree, old: PyTree, policy: Policy, trajectories: Trajectory, weights: jax.Array
+) -> jax.Array:
+    """The mean of KL(π_old ‖ π) over the steps of trajectories [B, T], by `weights` [B, T].
+
+    A distribution without `kl_divergence` gets ρ − 1 − ln ρ at the action taken, whose mean it is.
+    """
+
+    def divergence(record: Trajectory) -> jax.Array:
+        before, after = (policy(x, record.observations, record.action_masks) for x in (old, params))
+        if hasattr(before, "kl_divergence"):
+            return before.kl_divergence(after).sum()
+        change = (after.log_prob(record.actions) - before.log_prob(record.actions)).sum()
+        return jnp.expm1(change) - change
+
+    return jnp.sum(weights * each_step(divergence, trajectories)) / weights.sum()
+
+
+def kl_step(
+    divergence: Callable[[PyTree], jax.Array],
+    params: PyTree,
+    gradient: PyTree,
+    max_kl: jax.Array,
+    damping: jax.Array,
+    num_iterations: int,
+) -> tuple[PyTree, jax.Array]:
+    """The parameters after a step along (F + damping)⁻¹ g, and the KL that it took.
+
+    `divergence(new)` is the KL from the policy at `params`, and F is its Hessian there, used only
+    through products. The step is sized for `max_kl` by the damped quadratic model, then shortened
+    until the measured KL is within it. If that never happens, no step is taken.
+    """
+    product = jax.linearize(jax.grad(divergence), params)[1]
+    gradient = with_types_of(params, normalised(gradient)[0])
+    direction, _ = conjugate_gradients(product, gradient, max_steps=num_iterations, damping=damping)
+    curvature = inner(direction, moved(product(direction), damping, direction))
+    step = partial(moved, params, direction=kl_sized(direction, curvature, max_kl))
+
+    def is_too_far(search: tuple[jax.Array, ...]) -> jax.Array:
+        return ~(search[1] <= max_kl) & (search[2] < MAX_BACKTRACKS)
+
+    def shorten(search: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        scale, kl, count = search
+        # KL grows as the square of a short step. Far out it may be infinite, so at most halve.
+        scale *= jnp.fmax(0.95 * jnp.sqrt(max_kl / kl), 0.5).astype(scale.dtype)
+        return scale, divergence(step(scale)), count + 1
+
+    whole = jnp.ones_like(curvature)
+    scale, kl, _ = jax.lax.while_loop(
+        is_too_far, shorten, (whole, divergence(step(whole)), jnp.int32(0))
+    )
+    # A gradient that is NaN stays so in the result, to be reported as divergence.
+    refused = ~(kl <= max_kl) & jnp.isfinite(inner(gradient, gradient))
+    return optax.tree.where(refused, params, step(scale)), jnp.where(refused, 0, kl)

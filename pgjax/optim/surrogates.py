@@ -1,0 +1,56 @@
+"""Objectives on a batch of trajectories, whose gradients add to or replace an estimator's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pgjax import checks
+from pgjax.optim.ascent import as_amount
+from pgjax.policies import Policy
+from pgjax.struct import PyTree
+from pgjax.trajectories import Trajectory
+
+
+def clipped_surrogate(
+    log_probs: Any, old_log_probs: Any, advantages: Any, clip: Any = 0.2
+) -> jax.Array:
+    """PPO's min(ρA, clip(ρ, 1 − ε, 1 + ε) A) with ρ = π / π_old, entry by entry, to be maximised.
+
+    The gradient flows into `log_probs` alone. At π = π_old it is A ψ.
+
+    >>> print(pg.optim.clipped_surrogate(jnp.log(jnp.array([2, 2])), [0, 0], [1, -1], 0.25))
+    [ 1.25 -2.  ]
+    """
+    new = checks.as_float(log_probs, "log_probs")
+    old = jax.lax.stop_gradient(checks.as_float(old_log_probs, "old_log_probs"))
+    advantages = jax.lax.stop_gradient(checks.as_float(advantages, "advantages"))
+    checks.require_shape(old, "old_log_probs", new.shape, "that of log_probs")
+    checks.require_shape(advantages, "advantages", new.shape, "that of log_probs")
+    clip, change = as_amount(clip, "clip"), new - old
+    # Clipped before `exp`, whose overflow would turn a gradient of 0 into NaN.
+    edge = jnp.log1p(jnp.where(advantages >= 0, clip, -jnp.minimum(clip, 1)))
+    inside = jnp.where(advantages >= 0, change <= edge, change >= edge) | jnp.isnan(change)
+    return jnp.exp(jnp.where(inside, change, edge)) * advantages
+
+
+def entropy_at(params: PyTree, policy: Policy, record: Trajectory) -> jax.Array:
+    """The entropy of the policy at one step's observation."""
+    distribution = policy(params, record.observations, record.action_masks)
+    if not hasattr(distribution, "entropy"):
+        raise ValueError(
+            f"An entropy bonus needs a distribution with entropy(), and the policy's "
+            f"{type(distribution).__name__} has none."
+        )
+    return distribution.entropy().sum()
+
+
+def log_prob_at(params: PyTree, policy: Policy, record: Trajectory) -> jax.Array:
+    """ln π(a | o) of one step."""
+    return policy(params, record.observations, record.action_masks).log_prob(record.actions).sum()
+
+
+def each_step(fn: Callable[[Trajectory], jax.Array], trajectories: Trajectory) -> jax.Array:
+    """`fn` on every step of a batch of trajectories, [B, T]; 0 after an episode's end."""
+    return jnp.where(trajectories.alive, jax.vmap(jax.vmap(fn))(trajectories), 0)

@@ -1,0 +1,100 @@
+"""Newton's method for an objective that is not concave, kept uphill by a trust region."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from pgjax.linalg.conjugate import inner
+from pgjax.optim.ascent import normalised
+from pgjax.struct import PyTree
+
+
+class NewtonStep(NamedTuple):
+    """Where a step ended, the radius for the next, and whether it moved at all."""
+
+    params: PyTree
+    radius: jax.Array
+    accepted: jax.Array
+
+
+def newton_step(
+    objective: Callable[[PyTree], jax.Array],
+    params: PyTree,
+    radius: jax.Array,
+    max_radius: jax.Array,
+    num_iterations: int = 20,
+) -> NewtonStep:
+    """Maximise gᵀΔ + ½ ΔᵀHΔ over ‖Δ‖ ≤ `radius`, and move only if `objective` does not fall.
+
+    H is used only through products. The radius shrinks where the model promised far more than the
+    step gave, and grows up to `max_radius` where it was right.
+    """
+    start, unravel = ravel_pytree(params)
+    (value, gradient), along = jax.linearize(
+        jax.value_and_grad(lambda flat: objective(unravel(flat))), start
+    )
+    # In units of ‖g‖, so that a plateau's tiny numbers are not squared.
+    direction, slope = normalised(gradient)
+    unit = jnp.where(slope == 0, 1, slope)
+    step, promise = _truncated_newton(
+        direction, lambda v: along(v)[1] / unit, radius.astype(start.dtype), num_iterations
+    )
+    gain, promise = objective(unravel(start + step)) - value, promise * unit
+    # Below the objective's rounding a difference says nothing, and the model is the better guide.
+    noise = 4 * jnp.finfo(value.dtype).eps * abs(value)
+    accepted = gain >= -noise
+    length = jnp.sqrt(inner(step, step))
+    grown = jnp.where(gain + noise >= 0.75 * promise, jnp.maximum(radius, 2 * length), radius)
+    new_radius = jnp.where(gain + noise >= 0.25 * promise, grown, 0.25 * length)
+    end = jnp.where(accepted, start + step, start)
+    return NewtonStep(
+        unravel(jnp.where(jnp.isfinite(value) & jnp.isfinite(slope), end, jnp.nan)),
+        jnp.minimum(new_radius, max_radius).astype(radius.dtype),
+        accepted,
+    )
+
+
+class _Search(NamedTuple):
+    step: jax.Array
+    residual: jax.Array
+    direction: jax.Array
+    count: jax.Array
+    done: jax.Array
+
+
+def _truncated_newton(
+    gradient: jax.Array,
+    hessian_product: Callable[[jax.Array], jax.Array],
+    radius: jax.Array,
+    num_iterations: int,
+) -> tuple[jax.Array, jax.Array]:
+    """Steihaug's conjugate gradients for a unit `gradient`: the step, and its modelled gain.
+
+    The search ends on the boundary if it would cross it, or if the model curves upward.
+    """
+
+    def advance(search: _Search) -> _Search:
+        step, residual, direction = search[:3]
+        bent, size = hessian_product(direction), inner(residual, residual)
+        curvature = -inner(direction, bent)
+        ahead, square = inner(step, direction), inner(direction, direction)
+        room = jnp.maximum(radius**2 - inner(step, step), 0)
+        to_boundary = (jnp.sqrt(ahead**2 + square * room) - ahead) / square
+        inside = size < curvature * to_boundary
+        scale = jnp.where(inside, size / curvature, to_boundary)
+        residual = residual + scale * bent
+        left = inner(residual, residual)
+        return _Search(
+            step + scale * direction,
+            residual,
+            residual + left / size * direction,
+            search.count + 1,
+            ~inside | (left < 1e-6),
+        )
+
+    first = _Search(jnp.zeros_like(gradient), gradient, gradient, jnp.int32(0), ~gradient.any())
+    last = jax.lax.while_loop(lambda s: ~s.done & (s.count < num_iterations), advance, first)
+    return last.step, 0.5 * inner(gradient + last.residual, last.step)
