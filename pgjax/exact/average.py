@@ -12,7 +12,7 @@ from pgjax.linalg import graph, systems
 from pgjax.linalg.chain import Chain
 
 
-def evaluate(
+def evaluate_average(
     bellman: Bellman, probs: jax.Array, initial: jax.Array
 ) -> tuple[Evaluation, jax.Array]:
     """The evaluation from `initial`, and how much each action changes the gain to come [S, A]."""

@@ -37,9 +37,9 @@ def solve_policy(
 ) -> tuple[Evaluation, jax.Array | None]:
     """The raw evaluation, with 0 at `endless` states; for average reward, also E[Δ gain] [S, A]."""
     if isinstance(mdp.criterion, Average):
-        return average.evaluate(bellman, probs, mdp.initial)
+        return average.evaluate_average(bellman, probs, mdp.initial)
     if mdp.criterion.horizon:
-        return horizon.evaluate(bellman, probs, mdp.initial, mdp.criterion.horizon), None
+        return horizon.evaluate_steps(bellman, probs, mdp.initial, mdp.criterion.horizon), None
     held = jnp.zeros(mdp.num_states, bool) if endless is None else endless
     values, _, _, advantages, occupancy = totals.solve(bellman, probs, mdp.initial, held)
     objective, yes = (mdp.initial * values).sum(), jnp.array(True)

@@ -19,7 +19,9 @@ def backup(bellman: Bellman, later: Values, rough: jax.Array) -> jax.Array:
     return Bellman(bellman.chain, rewards, extra).advantages(coarse, fine)
 
 
-def evaluate(bellman: Bellman, probs: jax.Array, initial: jax.Array, horizon: int) -> Evaluation:
+def evaluate_steps(
+    bellman: Bellman, probs: jax.Array, initial: jax.Array, horizon: int
+) -> Evaluation:
     """J and the tables of every step, [H, S] and [H, S, A]."""
     chain = bellman.chain.mix(probs)
     rewards = (probs * (bellman.rewards + bellman.extra)).sum(1)
