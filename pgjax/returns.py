@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pgjax import checks
+from pgjax import checks, recurrences
+from pgjax.recurrences import Recurrence
 
 
 def discounted_returns(
@@ -22,8 +23,9 @@ def discounted_returns(
     >>> print(pg.discounted_returns([1, 2, 3], 0.5))
     [2.75 3.5  3.  ]
     """
-    inputs = _steps(rewards, discounts, next_values=next_values, truncated=truncated)
-    return _lambda_returns(*inputs, lam=None)
+    next_values = 0 if next_values is None else next_values
+    rewards, discounts, next_values = _steps(rewards, discounts, next_values=next_values)
+    return _run(_RETURNS, rewards, discounts, next_values, _cuts(truncated, rewards), None)
 
 
 def lambda_returns(
@@ -34,8 +36,8 @@ def lambda_returns(
     It is differentiable in every input. To fit a critic to it, use `value_loss`.
     """
     lam = checks.as_fraction(lam, "lam")
-    inputs = _steps(rewards, discounts, next_values=next_values, truncated=truncated, lam=lam)
-    return _lambda_returns(*inputs)
+    *inputs, lam = _steps(rewards, discounts, next_values=next_values, lam=lam)
+    return _run(_RETURNS, *inputs, _cuts(truncated, inputs[0]), lam)
 
 
 def n_step_returns(
@@ -45,8 +47,9 @@ def n_step_returns(
 
     A cut that comes sooner bootstraps there.
     """
-    inputs = _steps(rewards, discounts, next_values=next_values, truncated=truncated)
-    return _n_step_returns(*inputs, n=min(checks.as_count(n, "n"), len(inputs[0])))
+    rewards, discounts, next_values = _steps(rewards, discounts, next_values=next_values)
+    n = min(checks.as_count(n, "n"), len(rewards))
+    return _n_step_returns(rewards, discounts, next_values, _cuts(truncated, rewards), n)
 
 
 def td_errors(rewards: Any, discounts: Any, values: Any, next_values: Any) -> jax.Array:
@@ -69,11 +72,8 @@ def gae(
     [2.25 3.  ]
     """
     lam = checks.as_fraction(lam, "lam")
-    return _gae(
-        *_steps(
-            rewards, discounts, values=values, next_values=next_values, truncated=truncated, lam=lam
-        )
-    )
+    inputs = _steps(rewards, discounts, values=values, next_values=next_values, lam=lam)
+    return _run(_GAE, *inputs, _cuts(truncated, inputs[0]))
 
 
 def value_loss(values: Any, targets: Any) -> jax.Array:
@@ -85,15 +85,7 @@ def value_loss(values: Any, targets: Any) -> jax.Array:
 
 def backward_sums(signals: jax.Array, decays: jax.Array) -> jax.Array:
     """Xₜ = xₜ + κₜ Xₜ₊₁ from X_T = 0, for signals [T, ...] and decays that broadcast to them."""
-
-    def step(later: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        total = now[0] + now[1] * later
-        return total, total
-
-    shape = jnp.broadcast_shapes(signals.shape, decays.shape)
-    decays = jnp.broadcast_to(decays, (shape[0], *decays.shape[1:]))
-    last = jnp.zeros(shape[1:], jnp.result_type(signals, decays))
-    return jax.lax.scan(step, last, (signals, decays), reverse=True)[1]
+    return _run(_SUMS, signals, decays)
 
 
 def align_on_time(array: jax.Array, name: str, shape: tuple[int, ...]) -> jax.Array:
@@ -110,65 +102,79 @@ def align_on_time(array: jax.Array, name: str, shape: tuple[int, ...]) -> jax.Ar
 
 
 def _steps(rewards: Any, discounts: Any, *, over_time: bool = True, **others: Any) -> list[Any]:
-    """The arguments as float arrays that broadcast to the rewards; None stays None."""
+    """The arguments as float arrays that broadcast to the rewards."""
     rewards = checks.as_float(rewards, "rewards")
     if over_time and (rewards.ndim == 0 or len(rewards) == 0):
         raise ValueError(f"rewards needs a first axis of time, but has shape {rewards.shape}.")
-    if checks.is_concrete(discounts):
-        discounts = checks.as_fraction(discounts, "discounts")
-    return [rewards] + [
-        None if x is None else align_on_time(checks.as_float(x, name), name, rewards.shape)
-        for name, x in {"discounts": discounts, **others}.items()
-    ]
+    arrays = {name: checks.as_float(array, name) for name, array in others.items()}
+    arrays = {"discounts": as_decays(discounts, "discounts"), **arrays}
+    return [rewards] + [align_on_time(x, name, rewards.shape) for name, x in arrays.items()]
 
 
-def _carried(rewards: jax.Array, truncated: jax.Array | None, lam: jax.Array | None) -> jax.Array:
-    """The share of the next step's return that a step takes: λ, or 0 at a cut."""
-    size = len(rewards)
-    continues = (jnp.arange(size) < size - 1).reshape(size, *(1,) * (rewards.ndim - 1))
-    if truncated is not None:
-        continues = continues & (truncated == 0)
-    return jnp.where(continues, jnp.ones((), rewards.dtype) if lam is None else lam, 0)
+def as_decays(decays: Any, name: str) -> jax.Array:
+    """Floats, checked to lie in [0, 1] if concrete. A traced check would cost a pass over them."""
+    if checks.is_concrete(decays):
+        array = checks.as_numbers(decays, name)
+        if array.size and not 0 <= array.min() <= array.max() <= 1:
+            checks.as_fraction(array, name)
+    return checks.as_float(decays, name)
 
 
-@jax.jit
-def _lambda_returns(
-    rewards: jax.Array,
-    discounts: jax.Array,
-    next_values: jax.Array | None,
-    truncated: jax.Array | None,
+def _cuts(truncated: Any, rewards: jax.Array) -> jax.Array | None:
+    if truncated is None:
+        return None
+    flags = checks.as_numbers(truncated, "truncated")
+    if flags.dtype != bool:
+        checks.require((flags == 0) | (flags == 1), "truncated", "must be True or False.")
+    return align_on_time(checks.to_device(flags, bool), "truncated", rewards.shape)
+
+
+def _sum_step(later: jax.Array, signal: jax.Array, decay: jax.Array) -> tuple[jax.Array, jax.Array]:
+    total = signal + decay * later
+    return total, total
+
+
+def _return_step(
+    later: jax.Array,
+    reward: jax.Array,
+    discount: jax.Array,
+    next_value: jax.Array,
+    cut: jax.Array | None,
     lam: jax.Array | None,
-) -> jax.Array:
-    carried = _carried(rewards, truncated, lam)
-    if next_values is not None:
-        rewards = rewards + discounts * (1 - carried) * next_values
-    return backward_sums(rewards, discounts * carried)
+) -> tuple[jax.Array, jax.Array]:
+    later = later if cut is None else jnp.where(cut, next_value, later)
+    if lam is None:
+        return _sum_step(later, reward, discount)
+    return _sum_step(later, reward + discount * (1 - lam) * next_value, discount * lam)
 
 
-@jax.jit
-def _gae(
-    rewards: jax.Array,
-    discounts: jax.Array,
-    values: jax.Array,
-    next_values: jax.Array,
-    truncated: jax.Array | None,
+def _gae_step(
+    later: jax.Array,
+    reward: jax.Array,
+    discount: jax.Array,
+    value: jax.Array,
+    next_value: jax.Array,
     lam: jax.Array,
-) -> jax.Array:
-    errors = rewards + discounts * next_values - values
-    return backward_sums(errors, discounts * _carried(rewards, truncated, lam))
+    cut: jax.Array | None,
+) -> tuple[jax.Array, jax.Array]:
+    later = later if cut is None else jnp.where(cut, 0, later)
+    return _sum_step(later, reward + discount * next_value - value, discount * lam)
+
+
+_SUMS = Recurrence(_sum_step)
+_RETURNS = Recurrence(_return_step, start=lambda reward, discount, next_value, *_: next_value)
+_GAE = Recurrence(_gae_step)
+_run = jax.jit(recurrences.run, static_argnums=0)
 
 
 @partial(jax.jit, static_argnames="n")
 def _n_step_returns(
-    rewards: jax.Array,
-    discounts: jax.Array,
-    next_values: jax.Array,
-    truncated: jax.Array | None,
-    n: int,
+    rewards: jax.Array, discounts: jax.Array, next_values: jax.Array, cuts: jax.Array | None, n: int
 ) -> jax.Array:
-    continues = _carried(rewards, truncated, None) > 0
+    is_last = align_on_time(jnp.arange(len(rewards)) == len(rewards) - 1, "time", rewards.shape)
+    cuts = is_last if cuts is None else cuts | is_last
 
     def lengthen(_: int, returns: jax.Array) -> jax.Array:
-        return rewards + discounts * jnp.where(continues, jnp.roll(returns, -1, 0), next_values)
+        return rewards + discounts * jnp.where(cuts, next_values, jnp.roll(returns, -1, 0))
 
     return jax.lax.fori_loop(1, n, lengthen, rewards + discounts * next_values)

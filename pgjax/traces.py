@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pgjax import checks
+from pgjax import checks, recurrences
 from pgjax.returns import align_on_time
 from pgjax.struct import PyTree
 
@@ -43,15 +43,20 @@ def _step(trace: PyTree, increment: PyTree, decay: jax.Array) -> PyTree:
     return jax.tree.map(leaf_step, trace, increment)
 
 
+def _trace_step(
+    decayed: jax.Array, increment: jax.Array, decay: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    trace = decayed + increment
+    return decay * trace, trace
+
+
+_TRACES = recurrences.Recurrence(_trace_step, reverse=False)
+
+
 @jax.jit
 def _traces(increments: PyTree, decays: jax.Array) -> PyTree:
     def leaf_traces(leaf: jax.Array) -> jax.Array:
-        def step(decayed: jax.Array, now: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-            trace = decayed + now[0]
-            return now[1] * trace, trace
-
         aligned = align_on_time(decays, "decays", leaf.shape).astype(leaf.dtype)
-        aligned = jnp.broadcast_to(aligned, (len(leaf), *aligned.shape[1:]))
-        return jax.lax.scan(step, jnp.zeros_like(leaf, shape=leaf.shape[1:]), (leaf, aligned))[1]
+        return recurrences.run(_TRACES, leaf, aligned)
 
     return jax.tree.map(leaf_traces, increments)
