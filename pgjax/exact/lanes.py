@@ -30,10 +30,9 @@ from pgjax.exact.recursions import Equations, Pair, Powers, Solve, expectation
 from pgjax.policies import Policy
 from pgjax.struct import PyTree
 
-# How many numbers [outcomes, coordinates] are in work at once. Backups repeat, so theirs should
-# stay in the cache; solves gain from many right-hand sides.
-_BACKUP_CHUNK, _SOLVE_CHUNK = 2**16, 2**20
-_FEWEST_COORDINATES = 8
+# How many numbers [outcomes, coordinates] are in work at once: few enough for the cache, but with
+# rows wide enough for quick gathers and solves, as long as memory allows.
+_USUAL_CHUNK, _LARGEST_CHUNK, _WIDE_ROW = 2**19, 2**23, 128
 
 
 def lane_means(
@@ -116,13 +115,14 @@ def _variances(
 ) -> PyTree:
     process = _process(params, policy, mdp, start, restarts)
     (flat, unravel), scores = ravel_pytree(params), outcomes.score_columns(params, policy, mdp)
-    room = _SOLVE_CHUNK if num_steps is None else _BACKUP_CHUNK // len(lanes)
-    width = max(room // process.joint_probs.size, _FEWEST_COORDINATES)
+    rows = process.joint_probs.size * (1 if num_steps is None else len(lanes))
+    width = max(_USUAL_CHUNK // rows, min(_WIDE_ROW, _LARGEST_CHUNK // rows))
 
     def by_chunks(run: Callable[[Equations], Pair]) -> jax.Array:
         @jax.checkpoint
         def chunk(indices: jax.Array) -> jax.Array:
-            return _from_start(process, *run(partial(_spread, process, scores(indices))))
+            equations = partial(_spread, process, scores(indices), num_steps is None)
+            return _from_start(process, *run(equations))
 
         chunks = jnp.moveaxis(lax.map(chunk, outcomes.even_chunks(flat.size, width)), 0, -2)
         return chunks.reshape(*chunks.shape[:-2], -1)[..., : flat.size]
@@ -146,7 +146,7 @@ def signal_moments(
     process = _process(params, policy, mdp, start, restarts)
 
     def equations(tables: Tables, solve: Solve) -> Pair:
-        total = solve((0, 1), tables.signal, refined=True)
+        total = solve((0, 1), tables.signal, tables.signal_rest)
         return expectation(process, total.surprise**2), total.value
 
     spread, means = _run(process, [lane], num_steps, [(0, 1)], 2, lambda run: run(equations))
@@ -196,18 +196,27 @@ def _relative(process: Process, tables: Tables) -> Tables:
 
 def _advantages(process: Process, tables: Tables, solve: Solve) -> Pair:
     """E[X − b | s, a] [S, A] less a constant in each state, which ∇π does not see."""
-    total, usual = solve((1, 0), tables.signal, refined=True), expectation(process, tables.baseline)
-    excess = (process.outcomes()[0] * (total.surprise - (tables.baseline - usual))).sum(1)
+    total = solve((1, 0), tables.signal, tables.signal_rest)
+    usual = expectation(process, tables.baseline)
+    unusual = (tables.baseline - usual) + tables.baseline_rest
+    excess = (process.outcomes()[0] * (total.surprise - unusual)).sum(1)
     # An action of probability 0 is never sampled, so its term is 0 before the constant goes.
     return jnp.where(process.action_probs > 0, excess[..., 0].T, usual - total.value), total.value
 
 
-def _spread(process: Process, scores: jax.Array, tables: Tables, solve: Solve) -> Pair:
-    """The source of var[G], and m[G], for the coordinates of `scores`."""
+def _spread(
+    process: Process, scores: jax.Array, refine: bool, tables: Tables, solve: Solve
+) -> Pair:
+    """The source of var[G], and m[G], for the coordinates of `scores`.
+
+    Backups round m[G] differently at each step, which averages out. One solve must `refine` it.
+    """
     decay, weight = tables.decay.share, tables.weight.share
-    total = solve((1, 0), tables.signal, refined=True)
+    total = solve((1, 0), tables.signal, tables.signal_rest)
     noise = decay**2 * solve((2, 0), total.surprise**2).following
-    gradient = solve((0, 1), scores * (tables.signal - tables.baseline + decay * total.following))
+    coefficient = (tables.signal - tables.baseline) + decay * total.following
+    coefficient += tables.signal_rest - tables.baseline_rest
+    gradient = solve((0, 1), scores * coefficient, jnp.zeros(()) if refine else None)
     covariance = solve((1, 1), total.surprise * gradient.surprise + scores * noise)
     later = scores * noise + 2 * decay * weight * covariance.following
     return expectation(process, gradient.surprise**2 + scores * later), gradient.value

@@ -6,6 +6,7 @@ axis, and a mean over a state's outcomes adds contiguous slices.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -20,9 +21,9 @@ from pgjax.envs.finite import FiniteMDP
 from pgjax.envs.protocol import Transition
 from pgjax.envs.stepping import record_step
 from pgjax.estimators.forms import LocalEstimator
+from pgjax.exact.refined import RefinedCritic, refined_terms
 from pgjax.policies import Policy
 from pgjax.struct import PyTree, Struct, static
-from pgjax.trajectories import criticise
 
 Lane = tuple[LocalEstimator, Critic]
 
@@ -41,10 +42,12 @@ class Factor(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """x, b, κ and ω = wₜ₊₁/wₜ of every outcome."""
+    """x, b, κ and ω = wₜ₊₁/wₜ of every outcome, with what x and b lost to rounding."""
 
     signal: jax.Array
+    signal_rest: jax.Array
     baseline: jax.Array
+    baseline_rest: jax.Array
     decay: Factor
     weight: Factor
 
@@ -94,12 +97,14 @@ class Process(Struct):
         possible = (probs > 0) & mdp.action_mask.T[:, None, :, None]
 
         def of_lane(estimator: LocalEstimator, critic: Critic) -> Tables:
-            terms = jax.vmap(lambda record: estimator.terms(criticise(record, critic)))(records)
-            signal, decay, baseline = (jnp.where(possible.ravel(), term, 0) for term in terms)
+            (signal, decay, baseline), rest = jax.tree.map(
+                lambda term: jnp.where(possible.ravel(), term, 0),
+                jax.vmap(partial(refined_terms, estimator, critic))(records, discount.leak),
+            )
             # Where κ is the discount, its leak is the stored 1 − γ, with all its digits.
             decays = Factor(decay, (discount.share - decay) + discount.leak)
             weights = discount if estimator.discount_weighting else survival
-            return Tables(signal, baseline, decays, weights)
+            return Tables(signal, rest.signal, baseline, rest.baseline, decays, weights)
 
         return jax.tree.map(
             lambda *tables: jnp.stack(tables).astype(float).reshape(-1, *probs.shape),
@@ -130,6 +135,8 @@ def sees_time(critic: Critic, mdp: FiniteMDP) -> bool:
 
 def tabulated(critic: Critic, mdp: FiniteMDP) -> Critic:
     """A critic that ignores the step as tables, so that a network runs once for each state."""
+    if isinstance(critic, RefinedCritic):
+        return critic
     return Critic.from_tables(*_outputs(critic, mdp, jnp.zeros((), jnp.int32)), critic.gain)
 
 

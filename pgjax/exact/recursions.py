@@ -39,8 +39,10 @@ class Solution(NamedTuple):
 
 
 class Solve(Protocol):
-    def __call__(self, powers: Powers, source: jax.Array, refined: bool = False) -> Solution:
-        """`refined` keeps v in two parts, so that surprises stay accurate however large it is."""
+    def __call__(
+        self, powers: Powers, source: jax.Array, rest: jax.Array | None = None
+    ) -> Solution:
+        """With the `rest` of the source, v is kept in two parts, and may then be of any size."""
 
 
 Equations = Callable[[Tables, Solve], Pair]
@@ -48,7 +50,8 @@ Equations = Callable[[Tables, Solve], Pair]
 
 def expectation(process: Process, table: jax.Array) -> jax.Array:
     """The mean [S, D] over each state's outcomes."""
-    return (process.joint_probs * table).sum((0, 1))
+    weighted = process.joint_probs * table
+    return weighted.reshape(-1, *weighted.shape[2:]).sum(0)
 
 
 def limited(
@@ -109,20 +112,20 @@ def unlimited(
     def solver(powers: Powers) -> tuple[Solver, jax.Array]:
         return jax.tree.map(lambda leaf: leaf[needed.index(powers)], (solvers, held))
 
-    def solve(powers: Powers, source: jax.Array, refined: bool = False) -> Solution:
+    def solve(powers: Powers, source: jax.Array, rest: jax.Array | None = None) -> Solution:
         factor, (inverse, zero) = _factor(tables, powers), solver(powers)
 
         def settled(table: jax.Array) -> jax.Array:
             return inverse.solve(jnp.where(zero[:, None], 0, expectation(process, table)))
 
-        coarse, fine = settled(source), None
-        if refined:
+        coarse = settled(source)
+        fine = jnp.zeros_like(coarse)
+        if rest is not None:
             # The correction alone then carries the derivatives, which are as accurate as it is.
             coarse = lax.stop_gradient(coarse)
-            fine = settled(_excess(process, factor, source, coarse, jnp.zeros_like(coarse))[0])
-        excess, following = _excess(process, factor, source, coarse, fine)
-        value = coarse if fine is None else coarse + fine
-        return Solution(value, following, excess - expectation(process, excess))
+            fine = settled(_excess(process, factor, source, rest, coarse, fine)[0])
+        excess, following = _excess(process, factor, source, rest, coarse, fine)
+        return Solution(coarse + fine, following, excess - expectation(process, excess))
 
     visits = process.start
     if not isinstance(process.mdp.criterion, Average):
@@ -142,10 +145,10 @@ def _backup(
     """One step back from the values `later`, or from zero."""
     now: list[Pair] = []
 
-    def solve(powers: Powers, source: jax.Array, refined: bool = False) -> Solution:
+    def solve(powers: Powers, source: jax.Array, rest: jax.Array | None = None) -> Solution:
         coarse, fine = (jnp.zeros(source.shape[2:]),) * 2 if later is None else later[len(now)]
         factor = _factor(tables, powers)
-        excess, following = _excess(process, factor, source, coarse, fine if refined else None)
+        excess, following = _excess(process, factor, source, rest, coarse, fine)
         change = expectation(process, excess)
         now.append(two_sum(coarse, fine + change))
         return Solution(now[-1][0], following, excess - change)
@@ -154,18 +157,23 @@ def _backup(
 
 
 def _excess(
-    process: Process, factor: Factor, source: jax.Array, coarse: jax.Array, fine: jax.Array | None
+    process: Process,
+    factor: Factor,
+    source: jax.Array,
+    rest: jax.Array | None,
+    coarse: jax.Array,
+    fine: jax.Array,
 ) -> Pair:
-    """source + factor·v′ − v, and v′, for each outcome, where v = coarse + fine."""
+    """source + factor·v′ − v, and v′, for each outcome. Without a `rest`, `fine` is left out."""
     successors = process.outcomes()[1].state[..., 0]
 
     def ahead(v: jax.Array) -> jax.Array:
         return v.at[successors].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     following = ahead(coarse)
-    if fine is None:
+    if rest is None:
         return source - factor.leak * coarse + factor.share * (following - coarse), following
-    kept = minus_product(source, factor.leak, coarse) - factor.leak * fine
+    kept = minus_product(source, factor.leak, coarse) + (rest - factor.leak * fine)
     moved = (following - coarse) + (ahead(fine) - fine)
     return kept + factor.share * moved, following + ahead(fine)
 

@@ -13,6 +13,7 @@ from pgjax.estimators.forms import LocalEstimator, RolloutEstimator, as_estimato
 from pgjax.estimators.textbook import reinforce
 from pgjax.exact import lanes, values
 from pgjax.exact.outcomes import Lane, num_restarts
+from pgjax.exact.refined import refined_critic
 from pgjax.policies import Policy
 from pgjax.struct import PyTree
 
@@ -136,7 +137,7 @@ def _checked_lane(
             "pg.estimators.local, or sample it with pg.compare."
         )
     estimator.require_fit(mdp.criterion)
-    critic = values.critic(params, policy, mdp) if critic is None else checked_critic(critic, mdp)
+    critic = refined_critic(params, policy, mdp) if critic is None else checked_critic(critic, mdp)
     return estimator, critic
 
 
