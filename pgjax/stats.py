@@ -9,6 +9,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pgjax import devices
+
 
 class Tally(NamedTuple):
     """A sample's size, its mean, and its sum of squared deviations from that mean."""
@@ -60,3 +62,10 @@ def jackknife_error(whole: jax.Array, left_out: jax.Array, counts: jax.Array) ->
     """
     kept = (1 - counts / counts.sum()).reshape(-1, *(1,) * whole.ndim)
     return jnp.sqrt(jnp.sum(kept * (left_out - whole) ** 2, axis=0))
+
+
+def sum_slices(array: jax.Array) -> jax.Array:
+    """The sum over the first axis. On a CPU, adding a few slices is much faster than reducing."""
+    if len(array) > 32 or not devices.on_cpu():
+        return array.sum(0)
+    return sum(array[1:], array[0])

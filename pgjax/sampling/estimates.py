@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 
 from pgjax import checks
 from pgjax.critic import Critic
 from pgjax.envs.protocol import Environment
 from pgjax.estimators.forms import Estimator, RolloutEstimator, as_estimator
+from pgjax.exact.variance import checked_critic, stationary_start
 from pgjax.policies import Policy
 from pgjax.sampling import inputs
 from pgjax.sampling.lengths import resolve_num_steps
@@ -51,8 +53,8 @@ def estimate(
     checks.require_memory(64 * num_steps, f"num_steps={num_steps:,}", "Use fewer steps.")
     if critic is None:
         critic = inputs.default_critic(params, policy, env)
-    lane = (estimator, inputs.checked_critic(critic, env))
-    start = inputs.start_distribution(params, policy, env)
+    lane = (estimator, checked_critic(critic, env))
+    start = stationary_start(params, policy, env)
     return seed_estimates(key, [lane], params, policy, env, start, num_steps)[0]
 
 
@@ -70,7 +72,7 @@ def seed_estimates(
     trajectory = episode(key, params, policy, env, start, num_steps)
 
     def simulate(key: jax.Array, params: PyTree) -> Trajectory:
-        start = inputs.start_distribution(params, policy, env)
+        start = stationary_start(params, policy, env)
         return stepped_episode(key, params, policy, env, start, num_steps)
 
     def one(estimator: Estimator, critic: Critic) -> PyTree:
@@ -78,7 +80,7 @@ def seed_estimates(
             gradient = estimator.gradient(key, params, policy, simulate, critic)
         else:
             gradient = estimator.gradient(params, policy, trajectory, critic)  # type: ignore[attr-defined]
-        shapes = jax.tree.map(jax.numpy.shape, (gradient, params))
+        shapes = jax.tree.map(jnp.shape, (gradient, params))
         if shapes[0] != shapes[1]:
             raise ValueError(f"{estimator.name} returns shape {shapes[0]}; params has {shapes[1]}.")
         return gradient

@@ -43,13 +43,16 @@ class Layout(NamedTuple):
 def run_groups(
     sampler: Sampler, key: jax.Array, groups: jax.Array, span: jax.Array, layout: Layout
 ) -> Groups:
-    """The totals of the numbered `groups` over the seeds from `span[0]` up to `span[1]`."""
+    """The totals of the numbered `groups` over the seeds from `span[0]` up to `span[1]`.
+
+    Numbers past the last group are padding, and stay empty.
+    """
     size, stride = layout.block_size, layout.block_size * layout.num_groups
     offsets = jnp.arange(size, dtype=jnp.uint32)
     no_squares = jax.eval_shape(sampler.squares, jnp.zeros((1, *sampler.shape)))
 
     def run_group(group: jax.Array) -> tuple[jax.Array, ...]:
-        first = span[0] + group * size
+        first = jnp.where(group < layout.num_groups, span[0] + group * size, span[1])
 
         def add_block(turn: jax.Array, totals: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             count, mean, squares = totals

@@ -6,6 +6,7 @@ features that are linear in the D parameters' gradient, and converts only the to
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -55,12 +56,14 @@ class Sampler(Struct):
         """The mean [F, L] once these seeds join `count` others, and the squares that they add."""
         features = self.features(keys, valid)
         added = valid.sum(dtype=mean.dtype)
-        mean, centre = stats.absorb(count, mean, added, _sum(features) / jnp.maximum(added, 1))
+        mean, centre = stats.absorb(
+            count, mean, added, stats.sum_slices(features) / jnp.maximum(added, 1)
+        )
         return mean, self.squares(jnp.where(valid[:, None, None], features - centre, 0))
 
     def squares(self, deviations: jax.Array) -> jax.Array:
         """What must be summed over seeds of their `deviations` [B, F, L]."""
-        return _sum(deviations**2)
+        return stats.sum_slices(deviations**2)
 
     def total(self, squares: jax.Array) -> jax.Array:
         """The squares summed over the gradient's coordinates, [L]."""
@@ -71,6 +74,7 @@ class Sampler(Struct):
         return means, squares
 
 
+@partial(jax.jit, static_argnames="num_steps")
 def make_sampler(
     lanes: Sequence[Lane],
     params: PyTree,
@@ -124,6 +128,10 @@ class _AnyEstimator(Sampler):
         # A network's activations number about the root of its parameters, per layer.
         size = self.shape[0]
         return episodes * (self.num_steps * (32 + 4 * math.isqrt(size)) + 2 * size)
+
+    @property
+    def block_size(self) -> int:
+        return 256
 
     def features(self, keys: jax.Array, valid: jax.Array) -> jax.Array:
         # The forward view gives the same estimate without a gradient for every step.
@@ -269,7 +277,7 @@ class _Covariance(_ByCell):
 
 def _softmax_rows(credit: jax.Array, probs: jax.Array, complements: jax.Array) -> jax.Array:
     """Σ_b credit_b ∂ln π_b/∂θ_a for `credit` [..., A, L], without cancelling where π_a is near 1."""
-    others = _sum(jnp.moveaxis(credit, -2, 0))[..., None, :] - credit
+    others = stats.sum_slices(jnp.moveaxis(credit, -2, 0))[..., None, :] - credit
     return complements[..., None] * credit - probs[..., None] * others
 
 
@@ -308,10 +316,3 @@ def _score_table(params: PyTree, policy: Policy, mdp: FiniteMDP) -> jax.Array:
         return jax.jacrev(lambda flat: policy(unflatten(flat), observation, mask).logits)(flat)
 
     return jax.vmap(of_state)(mdp.observations, mdp.action_mask).reshape(-1, len(flat))
-
-
-def _sum(array: jax.Array) -> jax.Array:
-    """The sum over the first axis. On a CPU, adding a few slices is much faster than reducing."""
-    if len(array) > 32 or not devices.on_cpu():
-        return array.sum(0)
-    return sum(array[1:], array[0])

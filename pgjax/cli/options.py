@@ -1,0 +1,122 @@
+"""The arguments that commands share, and what they mean."""
+
+import enum
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pgjax.criteria import Average, Criterion, Discounted, Episodic
+from pgjax.problems import catalogue, files
+
+DEFAULT_GAMMA = 0.99
+
+
+class CriterionName(enum.StrEnum):
+    DISCOUNTED = "discounted"
+    EPISODIC = "episodic"
+    AVERAGE = "average"
+
+
+_PROBLEM, _OUTPUT = "Problem", "Output"
+
+ProblemName = Annotated[
+    str,
+    typer.Argument(
+        metavar="PROBLEM",
+        help="A Gymnasium or gymnax id, a name from `pgjax problems`, or your own .npz of arrays.",
+    ),
+]
+CriterionOption = Annotated[
+    CriterionName | None,
+    typer.Option(help="What is maximised.", show_default="the problem's", rich_help_panel=_PROBLEM),
+]
+Gamma = Annotated[
+    float | None,
+    typer.Option(
+        help="The discount.", show_default="the problem's, or 0.99", rich_help_panel=_PROBLEM
+    ),
+]
+Horizon = Annotated[
+    int | None,
+    typer.Option(min=1, help="End every episode after so many steps.", rich_help_panel=_PROBLEM),
+]
+Params = Annotated[
+    str | None,
+    typer.Option(
+        help="The policy's parameters: a .npy or .npz file, or JSON.",
+        show_default="the problem's, usually a uniform policy",
+        rich_help_panel=_PROBLEM,
+    ),
+]
+Key = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed of all random numbers.")]
+PlotPath = Annotated[
+    Path | None, typer.Option(help="Save the figure: .png, .pdf or .svg.", rich_help_panel=_OUTPUT)
+]
+CsvPath = Annotated[Path | None, typer.Option(help="Save the table.", rich_help_panel=_OUTPUT)]
+JsonPath = Annotated[Path | None, typer.Option(help="Save all figures.", rich_help_panel=_OUTPUT)]
+
+
+def load_problem(
+    name: str,
+    criterion: CriterionName | None,
+    gamma: float | None,
+    horizon: int | None,
+    params: str | None,
+) -> catalogue.Problem:
+    """The problem, with whatever the options change of its criterion and parameters."""
+    problem = catalogue.load(name)
+    env = problem.env.with_criterion(_criterion(problem.env.criterion, criterion, gamma, horizon))
+    given = problem.params if params is None else files.load_params(params, like=problem.params)
+    return problem._replace(env=env, params=given)
+
+
+def require_writable(*, reads: tuple[str | None, ...] = (), **outputs: Path | None) -> None:
+    """Raise now, not after the run, if an output cannot be written or would replace an input.
+
+    `outputs` are by option name; that of `plot` must end in a format that matplotlib writes.
+    """
+    taken = {Path(path).resolve() for path in reads if path and len(path) < 1024}
+    for option, path in outputs.items():
+        if path is None:
+            continue
+        if path.resolve() in taken:
+            raise ValueError(f"--{option} {path} is also another file of this command: rename it.")
+        taken.add(path.resolve())
+        try:
+            # Neither probe changes or leaves a file.
+            with path.open("a") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
+                pass
+        except OSError as error:
+            raise ValueError(f"--{option} {path} cannot be written: {error.strerror}.") from None
+        if option == "plot" and path.suffix.lower() not in (
+            ".png",
+            ".pdf",
+            ".svg",
+            ".jpg",
+            ".jpeg",
+        ):
+            raise ValueError(f"--plot {path} must end in .png, .pdf, .svg or .jpg.")
+
+
+def _criterion(
+    usual: Criterion, name: CriterionName | None, gamma: float | None, horizon: int | None
+) -> Criterion:
+    if name is None:
+        is_discounted = gamma is not None or isinstance(usual, Discounted)
+        name = CriterionName("discounted" if is_discounted else type(usual).__name__.lower())
+    if gamma is not None and name != CriterionName.DISCOUNTED:
+        raise ValueError(f"--gamma belongs to the discounted criterion, not to --criterion {name}.")
+    if name == CriterionName.AVERAGE:
+        if horizon is not None:
+            raise ValueError(
+                "Average reward has no --horizon: add --criterion episodic or --gamma."
+            )
+        return Average()
+    horizon = horizon or usual.horizon
+    if name == CriterionName.EPISODIC:
+        return Episodic(horizon)
+    if gamma is None and isinstance(usual, Discounted):
+        return usual.replace(horizon=horizon)
+    return Discounted(DEFAULT_GAMMA if gamma is None else gamma, horizon)

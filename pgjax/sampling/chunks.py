@@ -1,0 +1,81 @@
+"""Dividing a study's seeds among workers and into rounds, with sizes that suit the backend."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pgjax import devices
+from pgjax.sampling.groups import Groups, Layout, merge_groups, run_groups
+from pgjax.sampling.samplers import Sampler
+from pgjax.struct import PyTree
+
+MOST_SEEDS = 1 << 31
+
+
+def numbers_per_round() -> int:
+    """The work that one worker does between two reports of progress: a fraction of a second."""
+    return 1 << (28 if devices.on_cpu() else 34)
+
+
+def choose_layout(sampler: Sampler, num_seeds: int, num_workers: int) -> Layout:
+    """Blocks that fit a CPU's cache or fill an accelerator, and enough groups for an error bar."""
+    few_groups = max(16, num_workers)
+    if devices.on_cpu():
+        side_by_side, size = 1, min(sampler.block_size, (1 << 24) // sampler.numbers_per_seed)
+    else:
+        side_by_side = -(-few_groups // num_workers)
+        size = (1 << 29) // (side_by_side * sampler.numbers_per_seed)
+    # Powers of two keep the number of compilations small as `num_seeds` varies.
+    size = 1 << max(min(size, num_seeds // few_groups), 1).bit_length() - 1
+    many = num_seeds >= 2 * few_groups * size and np.prod(sampler.shape) <= 1 << 20
+    return Layout(size, 2 * few_groups if many else few_groups, side_by_side)
+
+
+def run_seeds(
+    sampler: Sampler, key: jax.Array, num_seeds: int, advance: Callable[[float], None]
+) -> Groups:
+    """The totals of seeds 0 to `num_seeds` − 1, calling `advance(seeds)` after each round."""
+    num_workers = devices.num_workers()
+    layout = choose_layout(sampler, num_seeds, num_workers)
+    at_once = num_workers * layout.side_by_side
+    shares = np.arange(-(-layout.num_groups // at_once) * at_once).reshape(num_workers, -1)
+    stride = layout.block_size * layout.num_groups
+    turns = num_workers * numbers_per_round() // (stride * sampler.numbers_per_seed)
+    per_round, groups = stride * max(turns, 1), None
+    for first in range(0, num_seeds, per_round):
+        span = np.array([first, min(first + per_round, num_seeds)], np.uint32)
+        latest = _pool(devices.map_parts(_Share(layout), shares, (sampler, key, span)))
+        groups = jax.block_until_ready(latest if groups is None else merge_groups(groups, latest))
+        advance(int(span[1] - span[0]))
+    assert groups is not None
+    return groups
+
+
+@partial(jax.jit, static_argnames="num_seeds")
+def run_seeds_at_once(sampler: Sampler, key: jax.Array, num_seeds: int) -> Groups:
+    """As `run_seeds`, on one worker and in one round, so that it can be mapped."""
+    layout = choose_layout(sampler, num_seeds, 1)
+    span = np.array([0, num_seeds], np.uint32)
+    return run_groups(sampler, key, jnp.arange(layout.num_groups), span, layout)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Share:
+    """One worker's round."""
+
+    layout: Layout
+
+    def __call__(self, groups: jax.Array, shared: PyTree) -> Groups:
+        sampler, key, span = shared
+        totals = run_groups(sampler, key, groups.ravel(), span, self.layout)
+        return jax.tree.map(lambda part: part[None], totals)
+
+
+@jax.jit
+def _pool(shares: Groups) -> Groups:
+    counts, means, totals = (part.reshape(-1, *part.shape[2:]) for part in shares[:3])
+    return Groups(counts, means, totals, shares.squares.sum(0))

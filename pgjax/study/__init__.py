@@ -1,0 +1,1 @@
+"""Studies of estimators: the comparison, sweeps, and tuning by exact moments."""

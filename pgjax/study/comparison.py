@@ -1,0 +1,177 @@
+"""`compare`: the bias and variance of gradient estimators, over many seeds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from pgjax import checks
+from pgjax.criteria import Average
+from pgjax.critic import Critic
+from pgjax.envs.finite import FiniteMDP
+from pgjax.envs.protocol import Environment
+from pgjax.estimators.forms import Estimator, RolloutEstimator
+from pgjax.policies import Policy
+from pgjax.progress import progress
+from pgjax.sampling import chunks, inputs
+from pgjax.sampling.lengths import resolve_num_steps
+from pgjax.struct import PyTree
+from pgjax.study import plan, running
+from pgjax.study.record import Name, Study
+from pgjax.study.reference import choose_depth
+from pgjax.study.results import Result
+
+
+def compare(
+    key: jax.Array,
+    params: PyTree,
+    policy: Policy,
+    env: Environment,
+    estimators: Mapping[str, Estimator] | Sequence[Estimator] | None = None,
+    *,
+    num_seeds: int,
+    num_steps: int | None = None,
+    critic: Critic | Mapping[str, Critic | None] | None = None,
+    exact: bool | Literal["auto"] = "auto",
+    params_axis: int | None = None,
+    critic_axis: int | None = None,
+    name: str | None = None,
+) -> Study:
+    """Measure estimators against the exact gradient, all on the same episodes.
+
+    It runs in chunks on every core and device, and its memory does not grow with `num_seeds`.
+
+    Args:
+        key: seed i is `estimate(jax.random.fold_in(key, i), ...)`, on every problem of a stack.
+        params, policy: the policy, which stays fixed.
+        env: any environment, or a stack of finite MDPs, which adds a leading axis to the results.
+        estimators: a dict by name. By default the classic ones that fit, with λ = 0.9.
+        num_seeds: the number of estimates.
+        num_steps: where episodes are cut; see `estimate`. The study says what it used.
+        critic: by default the exact one. A dict by name compares several.
+        exact: whether to add exact moments. "auto" does where they take a few seconds at most.
+        params_axis, critic_axis: 0 if each problem of a stack has its own.
+        name: the problem's name in the table and the figure.
+
+    >>> mdp, logits = pg.problems.short_corridor(), jnp.zeros((1, 2))
+    >>> study = pg.compare(jax.random.key(0), logits, pg.policies.softmax, mdp, num_seeds=1000)
+    >>> study["reinforce"].variance.shape
+    (1, 2)
+    """
+    key, num_seeds = checks.as_key(key), checks.as_count(num_seeds, "num_seeds")
+    if num_seeds > chunks.MOST_SEEDS:
+        raise ValueError(f"num_seeds must be at most {chunks.MOST_SEEDS:,}, but got {num_seeds:,}.")
+    if exact is not True and exact is not False and exact != "auto":
+        raise ValueError(f'exact must be True, False or "auto", but got {exact!r}.')
+    critics = plan.named_critics(critic)
+    axes = (params_axis, 0, critic_axis)
+    problem, first = plan.checked_problem(params, policy, env, tuple(critics.values()), axes)
+    size = plan.stack_size(env)
+    pairs, notes = _pairs(estimators, first, policy)
+    length = resolve_num_steps(num_steps, problem.params, policy, env, params_axis)
+    job, rows = plan.lay_out(pairs, list(critics), policy, length)
+    _require_room(job, first.params, size or 1)
+    is_covering = num_steps is None and not isinstance(env.criterion, Average)
+    depth, left_out = choose_depth(exact, job, first, size or 1, is_covering)
+    with progress("Sampling", 1.0) as advance:
+        if size is None:
+            found = running.run_one(key, problem, job, num_seeds, depth, advance)
+        else:
+            found = running.run_stack(key, problem, axes, job, num_seeds, depth, advance)
+    has_model = inputs.has_model(env)
+    if not has_model:
+        notes.append("There is no exact gradient, and so no bias: the environment has no model.")
+    elif left_out:
+        notes.append(left_out)
+    results = {_name(row): _result(row, job, found, first.params, num_seeds) for row in rows}
+    _require_finite(results)
+    kind = repr(env) if isinstance(env, FiniteMDP) else f"{type(env).__name__}, {env.criterion}"
+    return Study(
+        results,
+        kind if name is None else f"{name}, {_criterion(env, size)}",
+        found.objective[()] if has_model else None,
+        _like(first.params, found.gradient) if has_model else None,
+        num_seeds,
+        length,
+        size,
+        tuple(notes),
+    )
+
+
+def _criterion(env: Environment, size: int | None) -> str:
+    return f"{env.criterion}" if size is None else f"{size} MDPs"
+
+
+def _pairs(
+    estimators: Any, first: plan.Problem, policy: Policy
+) -> tuple[list[tuple[str, Estimator, int]], list[str]]:
+    """Each estimator with each critic's index. Of the defaults, those that a critic can serve."""
+    pairs, skipped = [], []
+    named = plan.named_estimators(estimators, first.env.criterion)
+    for index, critic in enumerate(first.critics):
+        for name, estimator in named.items():
+            lacks = plan.lacks_critic_part(estimator, critic, first.params, policy, first.env)
+            skipped += [name] * lacks
+            pairs += [(name, estimator, index)] * (not lacks)
+    names = ", ".join(dict.fromkeys(skipped))
+    if skipped and (estimators is not None or not pairs):
+        raise ValueError(
+            f"The critic lacks the values or q_values that these estimators read: {names}. "
+            "Pass a critic that has them, such as one from pg.critics."
+        )
+    return pairs, [f"Left out for want of a critic's V or Q: {names}."] if skipped else []
+
+
+def _require_room(job: plan.Job, params: PyTree, num_problems: int) -> None:
+    num_lanes, size = len(job.estimators), sum(leaf.size for leaf in jax.tree.leaves(params))
+    per_step, per_coordinate = 64 + 8 * num_lanes, 4 * (max(num_lanes, 8) * (64 + 4 * num_problems))
+    checks.require_memory(
+        job.num_steps * per_step + size * per_coordinate,
+        f"A study of {size:,} parameters and num_steps={job.num_steps:,}",
+        "Use fewer steps, parameters or problems.",
+    )
+
+
+def _require_finite(results: Mapping[Name, Result]) -> None:
+    for result in results.values():
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result.mean)):
+            raise ValueError(
+                f"{result.estimator} gave estimates that are not finite. The policy must be "
+                "stochastic, and its critic, its terms and the rewards finite."
+            )
+
+
+def _name(row: plan.Row) -> Name:
+    return row.estimator if row.critic is None else (row.estimator, row.critic)
+
+
+def _result(
+    row: plan.Row, job: plan.Job, found: running.Findings, params: PyTree, num_seeds: int
+) -> Result:
+    def lane(figures: Any) -> Any:
+        figures = jax.tree.map(lambda leaf: leaf[..., row.lane][()], figures)
+        mean, variance = _like(params, figures.mean), _like(params, figures.variance)
+        return figures._replace(mean=mean, variance=variance)
+
+    estimator = job.estimators[row.lane]
+    return Result(
+        row.estimator,
+        row.critic,
+        *lane(found.sampled),
+        lane(found.exact) if found.exact and row.lane in job.local_lanes else None,
+        np.linalg.norm(found.gradient, axis=-1),
+        estimator.num_episodes(params) if isinstance(estimator, RolloutEstimator) else 1,
+        num_seeds,
+    )
+
+
+def _like(params: PyTree, flat: np.ndarray) -> PyTree:
+    """`flat` [..., D] as a pytree like `params`, with those leading axes."""
+    leaves, structure = jax.tree.flatten(params)
+    ends = np.cumsum([math.prod(leaf.shape) for leaf in leaves])
+    return structure.unflatten(
+        flat[..., end - leaf.size : end].reshape(flat.shape[:-1] + leaf.shape)
+        for leaf, end in zip(leaves, ends, strict=True)
+    )

@@ -1,0 +1,200 @@
+"""Checking what `compare` is given, and laying it out as one job."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pgjax import checks
+from pgjax.criteria import Criterion
+from pgjax.critic import Critic
+from pgjax.envs.finite import FiniteMDP
+from pgjax.envs.protocol import Environment, as_environment
+from pgjax.estimators.forms import Estimator, LocalEstimator, as_estimator
+from pgjax.estimators.textbook import classic
+from pgjax.exact.variance import checked_critic
+from pgjax.policies import Policy, as_policy
+from pgjax.sampling import inputs
+from pgjax.sampling.estimates import seed_estimates
+from pgjax.struct import PyTree, Struct, static
+from pgjax.trajectories import MissingCriticError
+
+
+class Problem(NamedTuple):
+    """What may differ between the problems of a stack. A critic of None is the default one."""
+
+    params: PyTree
+    env: Environment
+    critics: tuple[Critic | None, ...]
+
+
+class Row(NamedTuple):
+    """One line of the study, and the lane that computes it. Equal estimates share a lane."""
+
+    estimator: str
+    critic: str | None
+    lane: int
+
+
+class Job(Struct):
+    """What all problems of a study share. Lane l is `estimators[l]` with critic `critic_of[l]`."""
+
+    estimators: tuple[Estimator, ...]
+    policy: Policy
+    critic_of: tuple[int, ...] = static()
+    num_steps: int = static()
+
+    @property
+    def local_lanes(self) -> tuple[int, ...]:
+        """The lanes whose estimators are given by local terms. They come first."""
+        return tuple(
+            i for i, each in enumerate(self.estimators) if isinstance(each, LocalEstimator)
+        )
+
+    def only(self, lanes: tuple[int, ...]) -> "Job":
+        """The job of some of the lanes."""
+        return self.replace(
+            estimators=tuple(self.estimators[lane] for lane in lanes),
+            critic_of=tuple(self.critic_of[lane] for lane in lanes),
+        )
+
+    def lanes(self, critics: tuple[Critic, ...]) -> list[tuple[Any, Critic]]:
+        """Each estimator with its critic."""
+        return [(e, critics[i]) for e, i in zip(self.estimators, self.critic_of, strict=True)]
+
+
+def stack_size(env: Environment) -> int | None:
+    """The number of MDPs in a stack, or None for one problem."""
+    shape = env.batch_shape if isinstance(env, FiniteMDP) else ()
+    if len(shape) > 1:
+        raise ValueError(f"env is a stack of shape {shape}; reshape it to one leading axis.")
+    return shape[0] if shape else None
+
+
+def checked_problem(
+    params: PyTree,
+    policy: Policy,
+    env: Environment,
+    critics: tuple[Any, ...],
+    axes: tuple[int | None, ...],
+) -> tuple[Problem, Problem]:
+    """The problem and the first of its stack, once the parts of that one are known to fit."""
+    params_axis, _, critic_axis = axes
+    policy, size = as_policy(policy), stack_size(as_environment(env))
+    if not checks.is_concrete(params, env, critics):
+        raise ValueError("compare runs its own compiled chunks: under jit or vmap, use estimate.")
+    params = checks.as_params(checks.as_float(params, "params") if policy.table else params)
+    if critic_axis == 0 and size:
+        # A gain that was left at its default is one number.
+        critics = tuple(
+            each.replace(gain=np.broadcast_to(each.gain, size))
+            if isinstance(each, Critic)
+            else each
+            for each in critics
+        )
+    first = Problem(
+        _first_of(params, "params", params_axis, size),
+        _first_of(env, "env", 0 if size else None, size),
+        _first_of(critics, "critic", critic_axis, size),
+    )
+    if size and params_axis is None and policy.table and params.ndim == 3:
+        raise ValueError(f"params has shape {params.shape}: for one a problem, pass params_axis=0.")
+    inputs.checked_inputs(first.params, policy, first.env)
+    for critic in first.critics:
+        if critic is not None:
+            checked_critic(critic, first.env)
+    return Problem(params, env, critics), first
+
+
+def named_critics(critic: Any) -> dict[str | None, Any]:
+    """One critic under the name None, or several under their own."""
+    if not isinstance(critic, Mapping):
+        return {None: critic}
+    if not critic:
+        raise ValueError("critic must be a pg.Critic, None or a dict of them, but it is empty.")
+    return {str(name): each for name, each in critic.items()}
+
+
+def named_estimators(estimators: Any, criterion: Criterion) -> dict[str, Estimator]:
+    """The estimators by name; by default the classic ones that fit `criterion`."""
+    if estimators is None:
+        return {name: each for name, each in classic().items() if each.fits(criterion)}
+    if not isinstance(estimators, Mapping):
+        listed = estimators if isinstance(estimators, list | tuple) else [estimators]
+        estimators = {as_estimator(each).name: each for each in listed}
+        if len(estimators) < len(listed):
+            raise ValueError("Two estimators have the same name: pass a dict of them by name.")
+    if not estimators:
+        raise ValueError("estimators is empty; leave it out for the seven classic ones.")
+    named = {
+        str(name): as_estimator(each).replace(name=str(name)) for name, each in estimators.items()
+    }
+    for estimator in named.values():
+        estimator.require_fit(criterion)
+    return named
+
+
+def lacks_critic_part(
+    estimator: Estimator, critic: Critic | None, params: PyTree, policy: Policy, env: Environment
+) -> bool:
+    """Whether `estimator` reads a V or a Q that `critic` does not have."""
+    if critic is None and inputs.has_model(env):
+        return False
+    critic = critic or Critic()
+    if critic.value_fn and critic.q_fn:
+        return False
+    try:
+        lane = (estimator, critic)
+        seed_estimates.eval_shape(jax.random.key(0), [lane], params, policy, env, None, num_steps=1)
+    except MissingCriticError:
+        return True
+    return False
+
+
+def lay_out(
+    pairs: list[tuple[str, Estimator, int]],
+    critic_names: list[str | None],
+    policy: Policy,
+    num_steps: int,
+) -> tuple[Job, list[Row]]:
+    """The job and the rows for (name, estimator, index of its critic), in that order."""
+    lanes: list[tuple[Estimator, int]] = []
+    lane_of = {}
+    for name, estimator, critic in sorted(
+        pairs, key=lambda p: not isinstance(p[1], LocalEstimator)
+    ):
+        twins = (i for i, (e, c) in enumerate(lanes) if c == critic and _is_same(e, estimator))
+        lane_of[name, critic] = next(twins, len(lanes))
+        if lane_of[name, critic] == len(lanes):
+            lanes.append((estimator, critic))
+    estimators, critic_of = zip(*lanes, strict=True)
+    rows = [Row(name, critic_names[critic], lane_of[name, critic]) for name, _, critic in pairs]
+    return Job(estimators, policy, critic_of, num_steps), rows
+
+
+def _is_same(first: Estimator, second: Estimator) -> bool:
+    """Whether the two are the forward and the backward view of one random variable."""
+    return (
+        isinstance(first, LocalEstimator)
+        and isinstance(second, LocalEstimator)
+        and first.view != second.view
+        and (first.fn, first.discount_weighting) == (second.fn, second.discount_weighting)
+        and jax.tree.structure(first.args) == jax.tree.structure(second.args)
+        and all(jax.tree.leaves(jax.tree.map(np.array_equal, first.args, second.args)))
+    )
+
+
+def _first_of(tree: PyTree, name: str, axis: int | None, size: int | None) -> PyTree:
+    if axis is None:
+        return tree
+    if axis != 0 or size is None:
+        raise ValueError(f"{name}_axis must be None, or 0 when env is a stack of MDPs.")
+    for leaf in jax.tree.leaves(tree):
+        if jnp.shape(leaf)[:1] != (size,):
+            raise ValueError(
+                f"{name} needs a leading axis of {size}, one entry for each MDP, but holds an "
+                f"array of shape {jnp.shape(leaf)}."
+            )
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[0], tree)

@@ -1,0 +1,134 @@
+"""The exact quantities that a study measures its samples against."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from pgjax.critic import Critic
+from pgjax.envs.finite import FiniteMDP
+from pgjax.exact import lanes as exact_lanes
+from pgjax.exact import values
+from pgjax.exact.variance import stationary_start
+from pgjax.policies import Policy
+from pgjax.sampling import inputs
+from pgjax.study.plan import Job, Problem
+from pgjax.study.results import ExactFigures
+
+# Nanoseconds of one core that exact="auto" will spend.
+AFFORDABLE = 4e9
+
+
+class Reference(NamedTuple):
+    """J and the flat ∇J [D], NaN without a model; every critic; and where estimates start."""
+
+    objective: jax.Array
+    gradient: jax.Array
+    critics: tuple[Critic, ...]
+    start: jax.Array | None
+
+
+class Depth(NamedTuple):
+    """Which exact variance a study affords: at its own `num_steps`, of uncut episodes, or none."""
+
+    has_variance: bool
+    is_uncut: bool = False
+
+
+@jax.jit
+def reference(problem: Problem, policy: Policy) -> Reference:
+    """The reference of one problem, from one solve."""
+    params, env, critics = problem
+    if isinstance(env, FiniteMDP):
+        evaluation = values.evaluate(params, policy, env)
+        objective, default = evaluation.objective, values.critic_of(evaluation, env)
+        gradient = _gradient_of(evaluation, params, policy, env)
+    elif inputs.has_model(env):
+        objective, gradient = jax.value_and_grad(values.objective)(params, policy, env)
+        default = values.critic(params, policy, env)
+    else:
+        objective, default = jnp.full((), jnp.nan), Critic()
+        gradient = jax.tree.map(lambda leaf: jnp.full_like(leaf, jnp.nan), params)
+    critics = tuple(default if critic is None else critic for critic in critics)
+    start = stationary_start(params, policy, env)
+    return Reference(objective, ravel_pytree(gradient)[0].astype(float), critics, start)  # type: ignore[arg-type]
+
+
+def choose_depth(
+    exact: Any, job: Job, first: Problem, num_problems: int, is_default_length: bool
+) -> tuple[Depth | None, str | None]:
+    """How much of the exact figures to compute, and a note on what is left out."""
+    if exact is False:
+        return None, None
+    num_lanes = len(job.local_lanes)
+    if not isinstance(first.env, FiniteMDP) or not num_lanes:
+        reason = "they need a finite MDP and estimators that are given by local terms."
+        if exact is True:
+            raise ValueError(f"exact=True asks for exact moments, but {reason}")
+        return None, f"Exact moments are left out: {reason}"
+
+    def costs(num_steps: int | None) -> list[float]:
+        each = exact_lanes.lane_costs(first.params, first.env, num_steps)
+        return [num_lanes * num_problems * cost for cost in each]
+
+    (means, variances), (uncut_means, uncut_variances) = costs(job.num_steps), costs(None)
+    means += uncut_means
+    if exact is True or means + variances <= AFFORDABLE:
+        return Depth(True), None
+    price = f"about {math.ceil((means + variances) / 1e9):,} s; exact=True (--exact) computes them."
+    covers_episodes = is_default_length and first.env.criterion.horizon is None
+    weighted = all(job.estimators[lane].discount_weighting for lane in job.local_lanes)  # type: ignore[attr-defined]
+    if covers_episodes and weighted and means + uncut_variances <= AFFORDABLE:
+        return Depth(
+            True, True
+        ), f"Exact variances are of uncut episodes. Cut ones would take {price}"
+    if means <= AFFORDABLE:
+        return Depth(False), f"Exact variances are left out: they would take {price}"
+    return None, f"Exact moments are left out: they would take {price}"
+
+
+@jax.jit(static_argnames="depth")
+def exact_figures(problem: Problem, known: Reference, job: Job, depth: Depth) -> ExactFigures:
+    """The figures of a job of local lanes: [D, L] for the mean and variance, and [L] otherwise."""
+    lanes = job.lanes(known.critics)
+    weighted = [(e.replace(discount_weighting=True), critic) for e, critic in lanes]
+
+    def flat(solve: Any, lanes: Any, num_steps: int | None) -> jax.Array:
+        found = solve(lanes, problem.params, job.policy, problem.env, known.start, num_steps)
+        return jax.vmap(lambda tree: ravel_pytree(tree)[0], out_axes=1)(found)
+
+    drops_discount = not all(estimator.discount_weighting for estimator, _ in lanes)
+    means = flat(exact_lanes.lane_means, lanes + weighted * drops_discount, job.num_steps)
+    mean, weighted_mean = means[:, : len(lanes)], means[:, -len(lanes) :]
+    is_whole = job.num_steps == problem.env.criterion.horizon
+    uncut_mean = weighted_mean if is_whole else flat(exact_lanes.lane_means, weighted, None)
+    variance = jnp.full_like(mean, jnp.nan)
+    if depth.has_variance:
+        variance = flat(
+            exact_lanes.lane_variances, lanes, None if depth.is_uncut else job.num_steps
+        )
+    gradient = known.gradient[:, None]
+    bias, *causes = (
+        jnp.linalg.norm(first - second, axis=0)
+        for first, second in [
+            (mean, gradient),
+            (uncut_mean, gradient),
+            (mean, weighted_mean),
+            (weighted_mean, uncut_mean),
+        ]
+    )
+    lengths = jnp.linalg.norm(mean, axis=0) * jnp.linalg.norm(gradient)
+    cosine, total = jnp.clip(jnp.sum(mean * gradient, axis=0) / lengths, -1, 1), variance.sum(0)
+    return ExactFigures(mean, variance, total, bias, total + bias**2, cosine, *causes)
+
+
+def _gradient_of(evaluation: Any, params: Any, policy: Policy, mdp: FiniteMDP) -> Any:
+    """The policy gradient theorem."""
+    probs, pull_back = jax.vjp(lambda params: mdp.action_distribution(params, policy).probs, params)
+    visits = evaluation.occupancy[..., None]
+    credit = jnp.where(
+        (visits == 0) | jnp.isnan(evaluation.advantages), 0, visits * evaluation.advantages
+    )
+    return pull_back(credit.reshape(-1, *probs.shape).sum(0).astype(probs.dtype))[0]
