@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 from pgjax import checks
 from pgjax.critic import Critic, Situation
@@ -14,11 +15,19 @@ from pgjax.envs.protocol import Environment, as_environment
 from pgjax.struct import PyTree
 
 
-def table(mdp: FiniteMDP, *, q_values: bool = True) -> Critic:
-    """Tables of zeros over a finite MDP's states: V [S] and, if `q_values`, Q [S, A]."""
+def table(
+    mdp: FiniteMDP, *, values: bool = True, q_values: bool = True, by_step: bool = True
+) -> Critic:
+    """Tables of zeros over a finite MDP's states: V [S] and Q [S, A], unless one is left out.
+
+    With a horizon H they have a first axis of H steps, unless `by_step` is False.
+    """
     require_single(mdp)
-    shape = mdp.action_mask.shape
-    return Critic.from_tables(jnp.zeros(shape[0]), jnp.zeros(shape) if q_values else None)
+    steps = [mdp.criterion.horizon] if mdp.criterion.horizon and by_step else []
+    shape = (*steps, *mdp.action_mask.shape)
+    return Critic.from_tables(
+        jnp.zeros(shape[:-1]) if values else None, jnp.zeros(shape) if q_values else None
+    )
 
 
 def linear(env: Environment, features: Any = None, *, num_actions: int | None = None) -> Critic:
@@ -69,6 +78,35 @@ def from_flax(
         value_params=_initial_params(value_module, value_key, observation),
         q_params=_initial_params(q_module, q_key, observation, *actions),
     )
+
+
+def is_table(critic: Critic) -> bool:
+    """Whether each part that the critic has is a table."""
+    tables = Critic.from_tables([0], [[0]])
+    return critic.value_fn in (None, tables.value_fn) and critic.q_fn in (None, tables.q_fn)
+
+
+def is_linear(critic: Critic) -> bool:
+    """Whether the critic is made of tables, or by `linear`."""
+    functions = (critic.value_fn, critic.q_fn)
+    return is_table(critic) or all(isinstance(fn, _Linear | None) for fn in functions)
+
+
+def linear_weights(critic: Critic) -> tuple[jax.Array, Callable[[jax.Array], Critic]]:
+    """A linear critic's gain and weights of V and Q, flat and in that order, and the way back."""
+    parts = (critic.value_params, critic.q_params)
+    weights = [part["weights"] if isinstance(part, dict) else part for part in parts]
+    flat, unravel = ravel_pytree((jnp.asarray(critic.gain, float), *weights))
+
+    def rebuild(flat: jax.Array) -> Critic:
+        gain, *weights = unravel(flat)
+        value_params, q_params = (
+            part | {"weights": new} if isinstance(part, dict) else new
+            for part, new in zip(parts, weights, strict=True)
+        )
+        return critic.replace(value_params=value_params, q_params=q_params, gain=gain)
+
+    return flat, rebuild
 
 
 def as_features(features: Any, mdp: Any) -> jax.Array:

@@ -1,0 +1,149 @@
+"""Fitting a critic to its own targets on a fixed batch of episodes, until they agree."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from pgjax.criteria import Average, Criterion
+from pgjax.critic import Critic
+from pgjax.critics import learnable, losses
+from pgjax.critics.losses import Predictions
+from pgjax.exact.outcomes import map_evenly
+from pgjax.struct import Struct, static
+from pgjax.trajectories import Trajectory
+
+MINIBATCH, UPDATES_PER_PASS, LEARNING_RATE = 256, 50, 1e-2
+
+
+class Batch(Struct):
+    """Episodes [N, T], and whether their targets come from Q (SARSA) rather than from V."""
+
+    episodes: Trajectory
+    criterion: Criterion
+    follows_q: bool = static()
+
+    def predictions(self, critic: Critic) -> Predictions:
+        each = jax.vmap(losses.predictions, (None, 0, None))
+        return self.masked(each(critic, self.episodes, self.criterion))
+
+    def targets(self, critic: Critic, lam: jax.Array) -> Predictions:
+        """One kind of λ-return, as the target of both V and Q."""
+        each = jax.vmap(losses.lambda_targets, (None, 0, None, None))
+        found = each(critic, self.episodes, self.criterion, lam)
+        returns = found.q_values if self.follows_q else found.values
+        if isinstance(self.criterion, Average):
+            # Differential values are fixed only up to a constant, which would drift.
+            returns -= returns.mean()
+        parts = (returns if fn else None for fn in (critic.value_fn, critic.q_fn))
+        return self.masked(Predictions(*parts, found.gain))
+
+    def masked(self, parts: Predictions) -> Predictions:
+        return jax.tree.map(lambda part: jnp.where(self.episodes.alive, part, 0), parts)
+
+    def lam_of_pass(self, index: jax.Array, lam: jax.Array) -> jax.Array:
+        """Monte Carlo first where returns exist, since it gets near in one pass."""
+        return lam if isinstance(self.criterion, Average) else jnp.where(index == 0, 1, lam)
+
+
+def by_projection(critic: Critic, batch: Batch, lam: jax.Array, max_passes: jax.Array) -> Critic:
+    """Least squares on the targets, again and again, for a table or a linear critic."""
+    start, rebuild, correction = _least_squares(critic, batch)
+    tolerance = 32 * jnp.finfo(start.dtype).eps
+
+    def size(weights: jax.Array) -> jax.Array:
+        # Of the predictions, since weights can drift where features are dependent.
+        parts = jax.tree.leaves(batch.predictions(rebuild(weights)))
+        return jnp.array([abs(part).max() for part in parts]).max()
+
+    def again(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        index, weights, _ = state
+        change = correction(weights, batch.lam_of_pass(index, lam))
+        moves = (index == 0) | (size(change) > tolerance * size(weights))
+        return index + 1, weights + change, moves
+
+    state = (jnp.zeros((), jnp.int32), start, jnp.array(True))
+    return rebuild(lax.while_loop(lambda s: s[2] & (s[0] < max_passes), again, state)[1])
+
+
+def by_solving(critic: Critic, batch: Batch, lam: jax.Array) -> Critic:
+    """LSTD(λ): the point where `by_projection` would come to rest, from one linear system."""
+    weights, rebuild, correction = _least_squares(critic, batch)
+    # The targets depend on the gain and on the part that they follow. Q then needs only a pass.
+    followed = critic if batch.follows_q else critic.replace(q_params=None, q_fn=None)
+    start, _, own_correction = _least_squares(followed, batch)
+    inverse = jnp.linalg.pinv(
+        _matrix(jax.linearize(lambda w: own_correction(w, lam), start)[1], start, batch),
+        rtol=4 * jnp.finfo(start.dtype).eps,
+    )
+    solved = lax.fori_loop(0, 4, lambda _, w: w - (inverse * own_correction(w, lam)).sum(1), start)
+    weights = weights.at[: len(solved)].set(solved)
+    return rebuild(lax.fori_loop(0, 3, lambda _, w: w + correction(w, lam), weights))
+
+
+def by_descent(
+    key: jax.Array, critic: Critic, batch: Batch, lam: jax.Array, num_passes: jax.Array
+) -> Critic:
+    """Adam on minibatches of steps, with new targets for each pass, for any critic."""
+    optimiser, alive = optax.scale_by_adam(), batch.episodes.alive.ravel()
+    places = jnp.nonzero(alive, size=alive.size)[0]
+
+    def one_pass(index: jax.Array, state: tuple[Critic, Any]) -> tuple[Critic, Any]:
+        critic, wanted = state[0], batch.targets(state[0], batch.lam_of_pass(index, lam))
+        if wanted.gain is not None:
+            critic = critic.replace(gain=wanted.gain.mean())
+        data = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (batch.episodes, wanted))
+
+        def update(count: jax.Array, state: tuple[Critic, Any]) -> tuple[Critic, Any]:
+            count += index * UPDATES_PER_PASS
+            draws = jax.random.randint(jax.random.fold_in(key, count), (MINIBATCH,), 0, alive.sum())
+            steps, wanted = jax.tree.map(lambda leaf: leaf[places[draws]], data)
+            slope = jax.grad(lambda c: losses.errors(c, steps, batch.criterion, wanted).mean())
+            direction, moments = optimiser.update(slope(state[0]), state[1])
+            rate = LEARNING_RATE * (1 - count / (num_passes * UPDATES_PER_PASS))
+            moved = optax.apply_updates(state[0], jax.tree.map(lambda d: -rate * d, direction))
+            return moved.replace(gain=critic.gain), moments
+
+        return lax.fori_loop(0, UPDATES_PER_PASS, update, (critic, state[1]))
+
+    return lax.fori_loop(0, num_passes, one_pass, (critic, optimiser.init(critic)))[0]
+
+
+def _least_squares(
+    critic: Critic, batch: Batch
+) -> tuple[jax.Array, Callable[[jax.Array], Critic], Callable[[jax.Array, jax.Array], jax.Array]]:
+    """The flat weights, the way back, and the change of weights that best fits their targets."""
+    start, rebuild = learnable.linear_weights(critic)
+
+    def predict(weights: jax.Array) -> Predictions:
+        return batch.predictions(rebuild(weights))
+
+    pull_back = jax.vjp(predict, start)[1]
+
+    def gram(weights: jax.Array) -> jax.Array:
+        return pull_back(predict(weights))[0]
+
+    is_table = learnable.is_table(critic)
+    matrix = gram(jnp.ones_like(start)) if is_table else _matrix(gram, start, batch)
+    diagonal = matrix if is_table else jnp.diag(matrix)
+    scale = jnp.where(diagonal > 0, diagonal, jnp.inf) ** -0.5
+    if not is_table:
+        # The damping only slows the passes down where features are nearly dependent.
+        damping = 256 * jnp.finfo(start.dtype).eps * jnp.eye(len(start))
+        matrix = jnp.linalg.inv(scale[:, None] * matrix * scale + damping)
+
+    def correction(weights: jax.Array, lam: jax.Array) -> jax.Array:
+        wanted = batch.targets(rebuild(weights), lam)
+        slope = scale * pull_back(jax.tree.map(jnp.subtract, wanted, predict(weights)))[0]
+        return scale * (slope if is_table else (matrix * slope).sum(1))
+
+    return start, rebuild, correction
+
+
+def _matrix(linear: Callable[[jax.Array], jax.Array], like: jax.Array, batch: Batch) -> jax.Array:
+    indices = jnp.arange(len(like))
+    at_once = 2**22 // batch.episodes.alive.size
+    return map_evenly(lambda i: linear((indices == i).astype(like.dtype)), indices, at_once).T
