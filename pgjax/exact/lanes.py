@@ -42,13 +42,15 @@ def lane_means(
     mdp: FiniteMDP,
     start: jax.Array | None,
     num_steps: int | None,
+    restarts: int | None = None,
 ) -> PyTree:
     """Each lane's mean: `params` with a first axis of lanes, and NaN where it does not exist.
 
     `start` [S] is None for the MDP's own. `num_steps` is at most the horizon, or None for no
-    limit, which for average reward is the limit of long runs.
+    limit, which for average reward is the limit of long runs. `restarts` is `num_restarts(mdp)`,
+    which saves work if it was counted before `mdp` was traced.
     """
-    return _means(lanes, params, policy, mdp, start, *_sizes(mdp, num_steps))
+    return _means(lanes, params, policy, mdp, start, *_sizes(mdp, num_steps, restarts))
 
 
 def lane_variances(
@@ -58,14 +60,15 @@ def lane_variances(
     mdp: FiniteMDP,
     start: jax.Array | None,
     num_steps: int | None,
+    restarts: int | None = None,
 ) -> PyTree:
     """Each lane's variance, as in `lane_means`. Average reward needs `num_steps`."""
-    return _variances(lanes, params, policy, mdp, start, *_sizes(mdp, num_steps))
+    return _variances(lanes, params, policy, mdp, start, *_sizes(mdp, num_steps, restarts))
 
 
 def lane_costs(params: PyTree, mdp: FiniteMDP, num_steps: int | None) -> tuple[float, float]:
     """The work of one lane's mean and of its variance, in nanoseconds of one core, roughly."""
-    num_steps, restarts = _sizes(mdp, num_steps)
+    num_steps, restarts = _sizes(mdp, num_steps, None)
     size = mdp.num_states
     table = size * mdp.num_actions * mdp.num_outcomes * max(restarts, 1)
     coordinates = sum(jnp.size(leaf) for leaf in jax.tree.leaves(params))
@@ -74,8 +77,9 @@ def lane_costs(params: PyTree, mdp: FiniteMDP, num_steps: int | None) -> tuple[f
     return size**3 / 8, size**3 / 3 + coordinates * (size**2 / 4 + 10.0 * table)
 
 
-def _sizes(mdp: FiniteMDP, num_steps: int | None) -> tuple[int | None, int]:
-    return num_steps or mdp.criterion.horizon, outcomes.num_restarts(mdp)
+def _sizes(mdp: FiniteMDP, num_steps: int | None, restarts: int | None) -> tuple[int | None, int]:
+    restarts = outcomes.num_restarts(mdp) if restarts is None else restarts
+    return num_steps or mdp.criterion.horizon, restarts
 
 
 def _process(

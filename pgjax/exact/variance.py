@@ -12,6 +12,7 @@ from pgjax.envs.protocol import Environment
 from pgjax.estimators.forms import LocalEstimator, RolloutEstimator, as_estimator
 from pgjax.estimators.textbook import reinforce
 from pgjax.exact import lanes, values
+from pgjax.exact.inputs import is_finite
 from pgjax.exact.outcomes import Lane, num_restarts
 from pgjax.exact.refined import refined_critic
 from pgjax.policies import Policy
@@ -50,11 +51,11 @@ def moments(
     2.000, 733.0
     """
     params = checked_params(params, policy, mdp)
-    num_steps = _checked_steps(num_steps, mdp, has_variance=True)
+    num_steps = checked_steps(num_steps, mdp, has_variance=True)
     lane = _checked_lane(estimator, critic, params, policy, mdp)
     arguments = ([lane], params, policy, mdp, stationary_start(params, policy, mdp), num_steps)
     found = Moments(lanes.lane_means(*arguments), lanes.lane_variances(*arguments))
-    return _require_finite(_only_lane(found), estimator.name, num_steps)
+    return require_finite(_only_lane(found), estimator.name, num_steps)
 
 
 def expected_estimate(
@@ -71,11 +72,11 @@ def expected_estimate(
     For average reward, no `num_steps` means the limit of long runs.
     """
     params = checked_params(params, policy, mdp)
-    num_steps = _checked_steps(num_steps, mdp, has_variance=False)
+    num_steps = checked_steps(num_steps, mdp, has_variance=False)
     lane = _checked_lane(estimator, critic, params, policy, mdp)
     start = stationary_start(params, policy, mdp)
     mean = _only_lane(lanes.lane_means([lane], params, policy, mdp, start, num_steps))
-    return _require_finite(mean, estimator.name, num_steps)
+    return require_finite(mean, estimator.name, num_steps)
 
 
 def return_moments(
@@ -86,10 +87,10 @@ def return_moments(
     For average reward it is the mean reward of `num_steps` steps from the stationary distribution.
     """
     params = checked_params(params, policy, mdp)
-    num_steps = _checked_steps(num_steps, mdp, has_variance=True)
+    num_steps = checked_steps(num_steps, mdp, has_variance=True)
     lane, start = (reinforce(), Critic()), stationary_start(params, policy, mdp)
     found = lanes.signal_moments(lane, params, policy, mdp, start, num_steps, num_restarts(mdp))
-    return _require_finite(Moments(*found), "The return", num_steps)
+    return require_finite(Moments(*found), "The return", num_steps)
 
 
 def checked_critic(critic: Any, env: Environment) -> Critic:
@@ -124,9 +125,8 @@ def stationary_start(params: PyTree, policy: Policy, env: Environment) -> jax.Ar
     return checks.nan_unless(applies, evaluation.occupancy)
 
 
-def _checked_lane(
-    estimator: Any, critic: Any, params: PyTree, policy: Policy, mdp: FiniteMDP
-) -> Lane:
+def checked_estimator(estimator: Any, mdp: FiniteMDP) -> LocalEstimator:
+    """`estimator` itself, or an error that says why it has no exact moments on `mdp`."""
     estimator = as_estimator(estimator)
     if not isinstance(estimator, LocalEstimator):
         makes_own = isinstance(estimator, RolloutEstimator)
@@ -137,11 +137,11 @@ def _checked_lane(
             "pg.estimators.local, or sample it with pg.compare."
         )
     estimator.require_fit(mdp.criterion)
-    critic = refined_critic(params, policy, mdp) if critic is None else checked_critic(critic, mdp)
-    return estimator, critic
+    return estimator
 
 
-def _checked_steps(num_steps: Any, mdp: FiniteMDP, *, has_variance: bool) -> int | None:
+def checked_steps(num_steps: Any, mdp: FiniteMDP, *, has_variance: bool) -> int | None:
+    """`num_steps`, at most the horizon; None for no limit."""
     horizon = mdp.criterion.horizon
     if num_steps is not None:
         count = checks.as_count(num_steps, "num_steps")
@@ -154,20 +154,27 @@ def _checked_steps(num_steps: Any, mdp: FiniteMDP, *, has_variance: bool) -> int
     return horizon
 
 
+def require_finite(result: PyTree, name: str, num_steps: int | None) -> PyTree:
+    """`result`, or an error that gives the causes if it is concrete and not finite."""
+    if is_finite(result):
+        return result
+    cause = "Its terms are not finite, or they overflow."
+    if num_steps is None:
+        cause = (
+            "Its sum over unlimited steps may diverge, as it does without γᵗ or with a decay of 1 "
+            "where episodes never end: give num_steps. If not, its terms are not finite."
+        )
+    raise ValueError(f"{name} has no finite moments. {cause}")
+
+
+def _checked_lane(
+    estimator: Any, critic: Any, params: PyTree, policy: Policy, mdp: FiniteMDP
+) -> Lane:
+    estimator = checked_estimator(estimator, mdp)
+    critic = refined_critic(params, policy, mdp) if critic is None else checked_critic(critic, mdp)
+    return estimator, critic
+
+
 @jax.jit
 def _only_lane(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[0], tree)
-
-
-def _require_finite(result: PyTree, name: str, num_steps: int | None) -> PyTree:
-    cause = (
-        "Its sum over an unlimited number of steps may diverge, as it does without γᵗ or with "
-        "a decay of 1 where episodes never end: give num_steps. Otherwise its terms are not finite."
-        if num_steps is None
-        else "Its terms are not finite, or they overflow."
-    )
-    for leaf in jax.tree.leaves(result):
-        if checks.is_concrete(leaf):
-            finite = checks.namespace(leaf).isfinite(leaf).all()
-            checks.require(finite, name, f"has no finite moments. {cause}")
-    return result

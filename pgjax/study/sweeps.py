@@ -1,0 +1,185 @@
+"""Exact bias, variance and error along one axis: λ, γ, a critic's quality, a training run."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from pgjax import checks
+from pgjax.critic import Critic
+from pgjax.envs.finite import FiniteMDP, checked_params
+from pgjax.estimators.forms import LocalEstimator
+from pgjax.exact import inputs, lanes, outcomes, variance
+from pgjax.exact.refined import refined_critic
+from pgjax.exact.values import gradient as exact_gradient
+from pgjax.plot import sweeps as figures
+from pgjax.policies import Policy
+from pgjax.struct import PyTree
+
+
+class Point(NamedTuple):
+    """What the errors are computed from. None stands for the exact critic, and for ∇J."""
+
+    estimators: Sequence[LocalEstimator]
+    params: PyTree
+    mdp: FiniteMDP
+    critic: Critic | None
+    target: PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """Exact figures at each of `values` [P]. The dicts hold one array [P] for each estimator.
+
+    Attributes:
+        bias: ‖mean − ∇J‖.
+        variance: of one episode's estimate, summed over coordinates.
+        mse: bias² + variance / `num_episodes`.
+        gradient_norm: ‖∇J‖, [P].
+    """
+
+    label: str
+    values: np.ndarray
+    num_episodes: int
+    gradient_norm: np.ndarray
+    bias: dict[str, np.ndarray]
+    variance: dict[str, np.ndarray]
+    mse: dict[str, np.ndarray]
+
+    def plot(self, axes: Any = None) -> Any:
+        """Bias, variance and mean squared error on three `axes`; returns the figure."""
+        return figures.sweep_errors(self, axes)
+
+
+def sweep(
+    values: Any,
+    estimators: Any,
+    params: Any,
+    policy: Policy,
+    mdp: Any,
+    *,
+    critic: Any = None,
+    target: PyTree = None,
+    num_steps: int | None = None,
+    num_episodes: int = 1,
+    label: str = "value",
+) -> Sweep:
+    """The exact bias, variance and mean squared error of local estimators at each of `values`.
+
+    Give `estimators`, `params`, `mdp` or `critic` as a function of the value. It is called for
+    each value, and the results are stacked and solved in one call, so a sweep with other values
+    or other functions compiles nothing new.
+
+    Args:
+        values: numbers [P].
+        estimators: one estimator, or a dict by name.
+        params, policy, mdp, critic, num_steps: as in `pg.exact.moments`.
+        target: the gradient that bias is measured from; by default ∇J at each point.
+        num_episodes: the batch whose mean has the error bias² + variance / `num_episodes`.
+        label: the axis's name in the figure.
+
+    >>> mdp, policy, zero = pg.problems.short_corridor(), pg.problems.one_logit, pg.Critic.zero()
+    >>> make = pg.estimators.td_lambda_forward
+    >>> found = pg.sweep([0.0, 1.0], make, jnp.zeros(1), policy, mdp, critic=zero, label="λ")
+    >>> print(found.bias["td_lambda_forward"].round(3))
+    [2. 0.]
+    """
+    values = np.asarray(checks.as_numbers(values, "values"))
+    if values.ndim != 1 or not values.size:
+        raise ValueError(f"values must be a list of numbers, but has shape {values.shape}.")
+    count = checks.as_count(num_episodes, "num_episodes")
+    given = (estimators, params, mdp, critic)
+    varies = Point(*map(callable, given), False)  # type: ignore[call-arg]
+    if not any(varies):
+        raise ValueError(
+            "Nothing depends on the values. Give estimators, params, mdp or critic as a function "
+            "of one, such as estimators=pg.estimators.td_lambda_backward."
+        )
+    settings = [[part(x) if callable(part) else part for part in given] for x in values.tolist()]
+    points = [checked_point(*setting, target, policy) for setting in settings]
+    names, first = list(_by_name(settings[0][0])), points[0]
+    num_steps = variance.checked_steps(num_steps, first.mdp, has_variance=True)
+    parts = list(zip(Point._fields, varies, zip(*points, strict=True), strict=True))
+    stacked = {name: _stacked(name, each) for name, is_varied, each in parts if is_varied}
+    restarts = max(outcomes.num_restarts(point.mdp) for point in points)
+    found = _sweep(stacked, first, policy, num_steps, restarts)
+    norms, squared_biases, variances = (np.asarray(array, float) for array in found)
+    checks.require(
+        np.isfinite(squared_biases + variances).all(1),
+        "values",
+        lambda at: (
+            f"is {values[at]:g}, where there are no finite moments. pg.exact.moments of "
+            "that point says why; most often the sum diverges and needs num_steps."
+        ),
+    )
+    tables = (np.sqrt(squared_biases), variances, squared_biases + variances / count)
+    by_name = (dict(zip(names, table.T, strict=True)) for table in tables)
+    return Sweep(label, values, count, norms, *by_name)
+
+
+def checked_point(
+    estimators: Any, params: Any, mdp: Any, critic: Any, target: PyTree, policy: Policy
+) -> Point:
+    """One point, once it is known to have exact moments."""
+    params = checked_params(params, policy, mdp)
+    return Point(
+        [variance.checked_estimator(each, mdp) for each in _by_name(estimators).values()],
+        params,
+        mdp,
+        None if critic is None else variance.checked_critic(critic, mdp),
+        None if target is None else inputs.like_params(target, params),
+    )
+
+
+def errors(
+    point: Point, policy: Policy, num_steps: int | None, restarts: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The target's norm, and each estimator's squared bias and total variance."""
+    estimators, params, mdp, critic, target = point
+    critic = refined_critic(params, policy, mdp) if critic is None else critic
+    target = ravel_pytree(exact_gradient(params, policy, mdp) if target is None else target)[0]
+    start, pairs = variance.stationary_start(params, policy, mdp), [(e, critic) for e in estimators]
+    means, variances = (
+        jax.vmap(lambda tree: ravel_pytree(tree)[0])(
+            solve(pairs, params, policy, mdp, start, num_steps, restarts)
+        )
+        for solve in (lanes.lane_means, lanes.lane_variances)
+    )
+    return jnp.linalg.norm(target), ((means - target) ** 2).sum(1), variances.sum(1)
+
+
+@jax.jit(static_argnames=("num_steps", "restarts"))
+def _sweep(
+    stacked: dict[str, PyTree], first: Point, policy: Policy, num_steps: int | None, restarts: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    size = first.mdp.probs.size * max(restarts, 1) * ravel_pytree(first.params)[0].size
+    return outcomes.map_evenly(
+        lambda own: errors(first._replace(**own), policy, num_steps, restarts),
+        stacked,
+        2**21 // (size * len(first.estimators)),
+    )
+
+
+def _by_name(estimators: Any) -> dict[str, Any]:
+    if not isinstance(estimators, Mapping):
+        return {getattr(estimators, "name", ""): estimators}
+    if not estimators:
+        raise ValueError("estimators is empty: give one, or a dict of them by name.")
+    return dict(estimators)
+
+
+def _stacked(name: str, trees: Sequence[PyTree]) -> PyTree:
+    layouts = [
+        (jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)])
+        for tree in trees
+    ]
+    if not layouts[0][1] or any(layout != layouts[0] for layout in layouts):
+        raise ValueError(
+            f"{name} must differ between the values in its numbers only, and not in its shapes, "
+            "functions or options. Otherwise call pg.exact.moments for each."
+        )
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
