@@ -36,6 +36,7 @@ def online_tables(quick: bool) -> Iterator[Case]:
             pg.policies.softmax,
             mdp,
             pg.estimators.td_lambda_backward(LAM),
+            optimizer=optax.sgd,
             learning_rate=actor_rate,
             critic_learning_rate=critic_rate,
             critic_lam=LAM,

@@ -2,12 +2,14 @@
 
 from pgjax.agents.agent import Agent, LearnerState
 from pgjax.agents.batched import batch, natural_gradient
+from pgjax.agents.methods import METHODS, method
 from pgjax.agents.model_based import exact_gradient, exact_natural_gradient, newton
 from pgjax.agents.runs import Curve, Run, TrainState
 from pgjax.agents.stepwise import natural_actor_critic, online
 from pgjax.agents.training import train
 
 __all__ = [
+    "METHODS",
     "Agent",
     "Curve",
     "LearnerState",
@@ -16,6 +18,7 @@ __all__ = [
     "batch",
     "exact_gradient",
     "exact_natural_gradient",
+    "method",
     "natural_actor_critic",
     "natural_gradient",
     "newton",

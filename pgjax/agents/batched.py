@@ -56,7 +56,7 @@ def batch(
         critic: the first critic, or a function from a key to it. By default it has the parts that
             the estimator reads: tables on a finite MDP, else small networks.
         critic_optimizer, critic_learning_rate: on the mean squared error; by default Adam at 0.003.
-            The default tables instead move each entry by 0.2 of its own mean error.
+            Tables instead move each entry by 0.2 of its own mean error.
         critic_lam: λ of the critic's targets, 0.9.
         critic_epochs: the critic's steps on each batch, 1.
 

@@ -33,8 +33,14 @@ class FirstCritic(Struct):
     q_values: bool = static(False)
 
     def is_table(self, task: Task) -> bool:
-        """Whether the critic is the default one of a finite MDP."""
-        return self.given is None and isinstance(task.env, FiniteMDP)
+        """Whether the critic is made of tables over a finite MDP's states."""
+        if not isinstance(self.given, Critic):
+            return self.given is None and isinstance(task.env, FiniteMDP)
+        table = Critic.from_tables([0], [[0]])
+        return self.given.value_fn in (None, table.value_fn) and self.given.q_fn in (
+            None,
+            table.q_fn,
+        )
 
     def make(self, key: jax.Array, task: Task) -> Critic:
         """One seed's critic."""

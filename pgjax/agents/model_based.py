@@ -1,6 +1,7 @@
 """Agents that know the model: exact gradient, exact natural gradient, and Newton's method."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +9,11 @@ import optax
 
 from pgjax.agents import truth
 from pgjax.agents.agent import Agent, LearnerState, Metrics, Task
-from pgjax.envs.finite import require_single
+from pgjax.envs.finite import FiniteMDP
 from pgjax.envs.protocol import Environment
 from pgjax.exact import natural, values
-from pgjax.optim.ascent import Ascent, Optimizer, as_amount, fixed_length, normalised
-from pgjax.optim.trust_region import newton_step
+from pgjax.optim.ascent import Ascent, Optimizer, as_amount, moved, normalised
+from pgjax.optim.trust_region import halved_until_uphill, newton_step
 from pgjax.policies import Policy
 from pgjax.struct import PyTree
 
@@ -20,7 +21,6 @@ from pgjax.struct import PyTree
 class _Settings(NamedTuple):
     ascent: Ascent
     entropy: jax.Array | None
-    max_kl: jax.Array | None = None
 
 
 def exact_gradient(
@@ -59,26 +59,29 @@ def exact_natural_gradient(
     policy: Policy,
     env: Environment,
     *,
-    optimizer: Optimizer = fixed_length,
-    learning_rate: Any = None,
     max_kl: Any = None,
+    learning_rate: Any = None,
     entropy: Any = None,
 ) -> Agent:
     """Ascent along F⁺∇J of a finite MDP.
 
-    By default each step has the Euclidean length `learning_rate`, which suits rewards of any size;
-    `optimizer=optax.sgd` gives the textbook θ + η F⁺∇J. With `max_kl` the step is instead the one
-    whose KL is that, to second order. The rest is as in `exact_gradient`.
+    By default a step has the KL `max_kl` = 0.01 to second order, which suits rewards of any size,
+    and is halved until J does not fall. A `learning_rate` η gives the textbook θ + η F⁺∇J instead.
+    The rest is as in `exact_gradient`.
     """
     task = _task(params, policy, env)
-    require_single(task.first().env)
-    if max_kl is None:
-        ascent = Ascent.of(optimizer, learning_rate, 1.0 if policy.table == "logits" else 0.05)
-        return Agent(_init, _natural_step, task, _Settings(ascent, _tau(entropy)))
-    if optimizer is not fixed_length or learning_rate is not None or entropy is not None:
-        raise ValueError("max_kl sets the step: leave out optimizer, learning_rate and entropy.")
-    settings = _Settings(Ascent.of(optax.sgd, 1, 1), None, as_amount(max_kl, "max_kl"))
-    return Agent(_init, _natural_step, task, settings)
+    if not isinstance(env, FiniteMDP):
+        raise ValueError(
+            "exact_natural_gradient needs a finite MDP. On an LQR use newton, or the sampled "
+            "natural_gradient."
+        )
+    if learning_rate is None:
+        size = as_amount(0.01 if max_kl is None else max_kl, "max_kl")
+        return Agent(_plain_init, _kl_sized_step, task, size, _tau(entropy))
+    if max_kl is not None:
+        raise ValueError("max_kl and learning_rate each set the step: give one of them.")
+    size = as_amount(learning_rate, "learning_rate")
+    return Agent(_plain_init, _natural_step, task, size, _tau(entropy))
 
 
 def newton(
@@ -120,8 +123,11 @@ def _tau(entropy: Any) -> jax.Array | None:
 
 
 def _objective(task: Task, entropy: jax.Array | None) -> Callable[[PyTree], jax.Array]:
-    weight = 0.0 if entropy is None else entropy
-    return lambda params: values.objective(params, task.policy, task.env, entropy_weight=weight)
+    return partial(values.objective, policy=task.policy, mdp=task.env, **_bonus(entropy))
+
+
+def _bonus(entropy: jax.Array | None) -> dict[str, jax.Array]:
+    return {} if entropy is None else {"entropy_weight": entropy}
 
 
 def _init(key: jax.Array, task: Task, settings: _Settings) -> LearnerState:
@@ -142,17 +148,27 @@ def _gradient_step(
     }
 
 
+def _plain_init(key: jax.Array, task: Task, size: jax.Array, entropy: Any) -> LearnerState:
+    return LearnerState(task.first_params(key))
+
+
 def _natural_step(
-    key: jax.Array, state: LearnerState, task: Task, settings: _Settings
+    key: jax.Array, state: LearnerState, task: Task, rate: jax.Array, entropy: Any
 ) -> tuple[LearnerState, Metrics]:
-    problem: Any = (state.params, task.policy, task.env)
-    if settings.max_kl is None:
-        weight = 0.0 if settings.entropy is None else settings.entropy
-        direction = natural.natural_gradient(*problem, entropy_weight=weight)
-    else:
-        direction = natural.natural_step(*problem, settings.max_kl)
-    params, optimizer = settings.ascent.step(state.params, direction, state.optimizer)
-    return LearnerState(task.feasible(params), optimizer), {}
+    direction = natural.natural_gradient(state.params, task.policy, task.env, **_bonus(entropy))
+    return LearnerState(task.feasible(moved(state.params, rate, direction))), {}
+
+
+def _kl_sized_step(
+    key: jax.Array, state: LearnerState, task: Task, kl: jax.Array, entropy: Any
+) -> tuple[LearnerState, Metrics]:
+    env: Any = task.env
+    step = natural.natural_step(state.params, task.policy, env, kl, **_bonus(entropy))
+    objective = _objective(task, entropy)
+    params = halved_until_uphill(
+        objective, state.params, lambda share: task.feasible(moved(state.params, share, step))
+    )
+    return LearnerState(params), {}
 
 
 def _newton_init(

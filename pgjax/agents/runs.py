@@ -1,6 +1,6 @@
 """The result of training: curves, the last state, and robust statistics over seeds."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
@@ -40,6 +40,7 @@ class Run(Struct):
         curves: each metric, [agents, MDPs, seeds, records] less the absent axes. It is NaN once
             a run has diverged, and "return" is NaN for a record in which no episode ended.
         state: the state to continue from.
+        optimum: [agents, MDPs], the best objective of a policy that sees the state; or None.
         axes: the numbers of agents, MDPs and seeds; None for an absent axis.
         interrupted: whether Ctrl-C ended the run early.
     """
@@ -47,6 +48,7 @@ class Run(Struct):
     updates: Any
     curves: dict[str, Any]
     state: TrainState
+    optimum: Any
     axes: tuple[int | None, ...] = static()
     interrupted: bool = static()
 
@@ -83,15 +85,39 @@ class Run(Struct):
         """
         metric = metric or self.main_metric
         values = np.asarray(self[metric], np.float64)
-        # Only a diverged run has NaN in a metric other than the return.
-        others = [np.isnan(curve) for name, curve in self.curves.items() if name in TOTALS]
-        if metric == "return" and others:
+        if metric == "return":
             seen = np.where(np.isnan(values), 0, np.arange(values.shape[-1]))
             filled = np.take_along_axis(values, np.maximum.accumulate(seen, axis=-1), -1)
-            values = np.where(others[0], np.nan, filled)
+            values = np.where(self._is_lost(metric), np.nan, filled)
         values = np.where(np.isnan(values), np.inf if metric == "gap" else -np.inf, values)
-        by_seed = np.moveaxis(values, -2, 0) if self.axes[2] else values[None]
-        return bootstrap(by_seed, statistic, confidence)
+        return bootstrap(self._by_seed(values), statistic, confidence)
+
+    def records(self, metric: str | None = None) -> list[dict[str, Any]]:
+        """The curves' statistics as plain rows, one for each record of each agent and MDP."""
+        metric = metric or self.main_metric
+        columns = {
+            f"{statistic}{end}": part
+            for statistic in get_args(Statistic)
+            for end, part in zip(("", "_low", "_high"), self.curve(metric, statistic), strict=True)
+        }
+        columns["diverged"] = self._by_seed(self._is_lost(metric)).sum(0)
+        kinds = [kind for kind, size in zip(("agent", "mdp"), self.axes, strict=False) if size]
+        return [
+            {
+                **dict(zip(kinds, index, strict=False)),
+                "updates": int(self.updates[index[-1]]),
+                "metric": metric,
+                **{name: column[index].item() for name, column in columns.items()},
+            }
+            for index in np.ndindex(columns["diverged"].shape)
+        ]
+
+    def _is_lost(self, metric: str) -> np.ndarray:
+        """Where a run has diverged: it alone has NaN in a curve other than the return."""
+        return np.isnan(self.curves.get("episodes", self[metric]))
+
+    def _by_seed(self, curve: np.ndarray) -> np.ndarray:
+        return np.moveaxis(curve, -2, 0) if self.axes[2] else curve[None]
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
         """Draw this run with `pg.plot.learning_curves`, and return the axes."""

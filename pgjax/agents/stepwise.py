@@ -16,7 +16,7 @@ from pgjax.envs.protocol import Environment
 from pgjax.estimators.forms import LocalEstimator, Terms, as_estimator, backward_step
 from pgjax.estimators.textbook import td_lambda_backward
 from pgjax.linalg.conjugate import inner
-from pgjax.optim.ascent import Ascent, Optimizer, as_amount, moved
+from pgjax.optim.ascent import Ascent, Optimizer, as_amount, fixed_length, moved
 from pgjax.optim.surrogates import entropy_at, log_prob_at
 from pgjax.policies import Policy
 from pgjax.struct import PyTree
@@ -42,11 +42,11 @@ def online(
     env: Environment,
     estimator: LocalEstimator | None = None,
     *,
-    optimizer: Optimizer = optax.sgd,
+    optimizer: Optimizer = optax.adam,
     learning_rate: Any = None,
     entropy: Any = None,
     critic: Any = None,
-    critic_optimizer: Optimizer = optax.sgd,
+    critic_optimizer: Optimizer | None = None,
     critic_learning_rate: Any = None,
     critic_lam: Any = 0.5,
     compatible_rate: Any = None,
@@ -60,19 +60,19 @@ def online(
         policy: the policy.
         env: any environment, or a stack of finite MDPs.
         estimator: a local one that need not wait for the episode's end; by default TD(0.9).
-        optimizer: an optax optimiser, or a function of the learning rate such as `optax.adam`.
-        learning_rate: for such a function; by default 0.1 for a table of logits, else 0.001.
+        optimizer: an optax optimiser, or a function of the learning rate such as `optax.sgd`.
+        learning_rate: for such a function; by default 0.003 for a table of logits, else 0.0005.
         entropy: the weight of an entropy bonus.
         critic: the first critic, or a function from a key to it. By default it has the parts that
             the estimator reads: tables on a finite MDP, else small networks.
-        critic_optimizer: as `optimizer`.
-        critic_learning_rate: by default 0.1 for the default tables, else 0.0001.
+        critic_optimizer: as `optimizer`; by default SGD for tables, else Adam.
+        critic_learning_rate: by default 0.1 for tables, else 0.0005.
         critic_lam: λ of the critic's own TD(λ).
         compatible_rate: makes it a natural actor-critic; see `natural_actor_critic`.
 
     >>> mdp = pg.problems.forest(criterion=pg.Average())
     >>> agent = pg.agents.online(jnp.zeros((3, 2)), pg.policies.softmax, mdp)
-    >>> print(pg.train(jax.random.key(0), agent, num_updates=5000)["gap"][-1] < 0.1)
+    >>> print(pg.train(jax.random.key(0), agent, num_updates=10_000)["gap"][-1] < 0.1)
     True
     """
     task = Task.of(params, policy, env)
@@ -84,13 +84,13 @@ def online(
             "pg.agents.batch, or an estimator such as td_lambda_backward."
         )
     first = first_critic(critic, chosen, task)
-    critic_rate = 0.1 if first.is_table(task) else 1e-4
+    usual, critic_rate = (optax.sgd, 0.1) if first.is_table(task) else (optax.adam, 5e-4)
     settings = _Settings(
         chosen,
-        Ascent.of(optimizer, learning_rate, 0.1 if policy.table == "logits" else 1e-3),
+        Ascent.of(optimizer, learning_rate, 3e-3 if policy.table == "logits" else 5e-4),
         None if entropy is None else as_amount(entropy, "entropy"),
         first,
-        Ascent.of(critic_optimizer, critic_learning_rate, critic_rate, "critic_"),
+        Ascent.of(critic_optimizer or usual, critic_learning_rate, critic_rate, "critic_"),
         as_amount(checks.as_fraction(critic_lam, "critic_lam"), "critic_lam"),
         None if compatible_rate is None else as_amount(compatible_rate, "compatible_rate"),
     )
@@ -104,17 +104,23 @@ def natural_actor_critic(
     estimator: LocalEstimator | None = None,
     *,
     compatible_rate: Any = 0.01,
+    optimizer: Optimizer = fixed_length,
+    learning_rate: Any = None,
     **options: Any,
 ) -> Agent:
     """An `online` agent that steps along the weights w of compatible features.
 
-    w ← w + β (g − wₜ ψ ψᵀw), where g is the estimator's increment and β the `compatible_rate`, so
-    ψᵀw comes to fit the advantage and w to point along the natural gradient. The other `options`
-    are those of `online`; the learning rate is by default a tenth of β. No Fisher matrix is formed.
+    w ← w + β (g − wₜ ψ ψᵀw), where g is the estimator's increment and β the `compatible_rate`. So
+    ψᵀw comes to fit the advantage, and w to point along the natural gradient, with no Fisher
+    matrix. By default a step has the length `learning_rate`, 0.0002; `optimizer=optax.sgd` gives
+    θ + αw. The other `options` are those of `online`.
     """
-    if not isinstance(options.get("optimizer"), optax.GradientTransformation):
-        options.setdefault("learning_rate", 0.1 * as_amount(compatible_rate, "compatible_rate"))
-    return online(params, policy, env, estimator, compatible_rate=compatible_rate, **options)
+    if optimizer is fixed_length and learning_rate is None:
+        learning_rate = 2e-4
+    options.update(
+        optimizer=optimizer, learning_rate=learning_rate, compatible_rate=compatible_rate
+    )
+    return online(params, policy, env, estimator, **options)
 
 
 def _init(key: jax.Array, task: Task, settings: _Settings) -> LearnerState:
@@ -149,8 +155,11 @@ def _step(
         direction = moved(direction, settings.entropy * weight, bonus)
     fitted = state.compatible_weights
     if fitted is not None:
-        unexplained = moved(direction, -weight * inner(score, fitted), score)
-        direction = fitted = moved(fitted, settings.compatible_rate, unexplained)
+        # Solved for the new w on both sides, which is stable however large the score is.
+        fitted = moved(fitted, settings.compatible_rate, direction)
+        rate = settings.compatible_rate * weight
+        explained = rate * inner(score, fitted) / (1 + rate * inner(score, score))
+        direction = fitted = moved(fitted, -explained, score)
     params, optimizer = settings.ascent.step(params, direction, state.optimizer)
 
     critic_traces, correction = _critic_correction(critic_key, state, task, settings, record)

@@ -15,6 +15,7 @@ from pgjax.agents import truth
 from pgjax.agents.agent import Agent, Metrics
 from pgjax.agents.population import Layout, Member, Population, map_runs, members
 from pgjax.agents.runs import TOTALS, Run, TrainState
+from pgjax.progress import progress
 from pgjax.struct import PyTree, Struct, static
 
 DEFAULT_RECORDS = 100
@@ -42,7 +43,7 @@ def train(
     record_every: int | None = None,
     state: TrainState | None = None,
     exact: bool = True,
-    on_progress: Callable[[int], object] | None = None,
+    description: str = "Training",
 ) -> Run:
     """Train `agent` from many seeds at once, on every device or core.
 
@@ -59,7 +60,7 @@ def train(
         state: an earlier run's `state`. With that run's key, the result is an unbroken run's.
         exact: whether to record the exact "objective" and its "gap" to the optimum, where the
             problem has them. Each point then costs one solve for each run.
-        on_progress: called from time to time with the number of updates just made.
+        description: the label of the progress bar, which a long run shows on a terminal.
 
     >>> mdp = pg.problems.bandit()
     >>> agent = pg.agents.batch(jnp.zeros((1, 3)), pg.policies.softmax, mdp)
@@ -76,6 +77,7 @@ def train(
     call = _Call(population, key, None, None, bool(exact and task and truth.is_known(task)))
     model, layout = _plan(call, tuple(filter(None, axes)), -(-num_updates // every))
 
+    best = truth.optima([agent] if isinstance(agent, Agent) else agent) if call.exact else None
     runs = layout.arrange(members(axes))
     if state is None:
         made, carry = 0, (map_runs(_begin, runs, call), np.zeros(layout.blocked, bool))
@@ -87,22 +89,24 @@ def train(
     bounds = made + np.append(np.arange(0, num_updates, every), num_updates).astype(np.int32)
 
     if checks.is_concrete(runs, carry, call, bounds):
-        carry, curves, bounds = _in_calls(runs, carry, call, np.asarray(bounds), on_progress)
+        with progress(description, num_updates) as report:
+            carry, curves, bounds = _in_calls(runs, carry, call, np.asarray(bounds), report)
     else:
         whole = call.replace(bounds=bounds, count=len(bounds) - 1)
         carry, curves = map_runs(_advance, (runs, carry), whole)
     curves = layout.restore(curves)
-    if "objective" in curves:
-        best = truth.optima([agent] if isinstance(agent, Agent) else agent)
-        best = best.reshape(*filter(None, axes[:2]), *[1] * (1 + bool(seeds)))
-        curves["gap"] = checks.namespace(best, curves).asarray(best) - curves["objective"]
+    if best is not None:
+        best = checks.namespace(best, curves).asarray(best).reshape(tuple(filter(None, axes[:2])))
+        curves["gap"] = best.reshape(best.shape + (1,) * (1 + bool(seeds))) - curves["objective"]
     states, diverged = _restored(layout, carry)
     interrupted = len(bounds) - 1 < -(-num_updates // every)
-    return Run(bounds[1:], curves, TrainState(states, bounds[-1], diverged), axes, interrupted)
+    return Run(
+        bounds[1:], curves, TrainState(states, bounds[-1], diverged), best, axes, interrupted
+    )
 
 
 def _in_calls(
-    runs: Member, carry: PyTree, call: _Call, bounds: np.ndarray, on_progress: Any
+    runs: Member, carry: PyTree, call: _Call, bounds: np.ndarray, report: Callable[[float], None]
 ) -> tuple[PyTree, Metrics, np.ndarray]:
     """The last carry, the curves, and the bounds reached. Every call is the same program."""
     # One tuple, so that Ctrl-C cannot fall between the state and its curves.
@@ -116,8 +120,7 @@ def _in_calls(
             carry, curves = map_runs(_advance, (runs, reached[0]), now)
             curves = {name: np.array(np.asarray(c)[..., :count]) for name, c in curves.items()}
             reached = (carry, (*reached[1], curves), done + count)
-            if on_progress:
-                on_progress(int(window[count] - window[0]))
+            report(int(window[count] - window[0]))
             # Hosts must agree on the calls, which their clocks would not.
             if jax.process_count() == 1:
                 pace = count / (time.perf_counter() - started)

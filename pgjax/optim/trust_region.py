@@ -1,15 +1,19 @@
-"""Newton's method for an objective that is not concave, kept uphill by a trust region."""
+"""Steps on an exact objective that is not concave, kept uphill by a trust region or by halving."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.flatten_util import ravel_pytree
 
 from pgjax.linalg.conjugate import inner
 from pgjax.optim.ascent import normalised
 from pgjax.struct import PyTree
+
+
+MAX_HALVINGS = 20
 
 
 class NewtonStep(NamedTuple):
@@ -43,8 +47,7 @@ def newton_step(
         direction, lambda v: along(v)[1] / unit, radius.astype(start.dtype), num_iterations
     )
     gain, promise = objective(unravel(start + step)) - value, promise * unit
-    # Below the objective's rounding a difference says nothing, and the model is the better guide.
-    noise = 4 * jnp.finfo(value.dtype).eps * abs(value)
+    noise = _rounding(value)
     accepted = gain >= -noise
     length = jnp.sqrt(inner(step, step))
     grown = jnp.where(gain + noise >= 0.75 * promise, jnp.maximum(radius, 2 * length), radius)
@@ -55,6 +58,29 @@ def newton_step(
         jnp.minimum(new_radius, max_radius).astype(radius.dtype),
         accepted,
     )
+
+
+def halved_until_uphill(
+    objective: Callable[[PyTree], jax.Array], params: PyTree, step: Callable[[jax.Array], PyTree]
+) -> PyTree:
+    """The first of `step(1)`, `step(1/2)`, ... where `objective` has not fallen; else `params`."""
+    value = objective(params)
+
+    def attempt(search: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        share = search[0] / 2
+        return share, objective(step(share)) >= value - _rounding(value)
+
+    share, found = jax.lax.while_loop(
+        lambda search: ~search[1] & (search[0] > 2.0**-MAX_HALVINGS),
+        attempt,
+        (jnp.full_like(value, 2), jnp.array(False)),
+    )
+    return optax.tree.where(found | jnp.isnan(value), step(share), params)
+
+
+def _rounding(value: jax.Array) -> jax.Array:
+    """A change in the objective below this says nothing, and the direction is the better guide."""
+    return 4 * jnp.finfo(value.dtype).eps * abs(value)
 
 
 class _Search(NamedTuple):

@@ -1,0 +1,160 @@
+"""Methods by name: an agent, an estimator, and the settings with which each learns FrozenLake-v1."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from pgjax import estimators, policies
+from pgjax.agents.agent import Agent
+from pgjax.agents.batched import batch, natural_gradient
+from pgjax.agents.model_based import exact_gradient, exact_natural_gradient, newton
+from pgjax.agents.stepwise import natural_actor_critic, online
+from pgjax.distributions import Categorical
+from pgjax.envs.protocol import Environment
+from pgjax.estimators.forms import Estimator, LocalEstimator
+from pgjax.optim.ascent import fixed_length
+from pgjax.policies import Policy
+from pgjax.struct import PyTree
+
+
+class Method(NamedTuple):
+    """A recipe for an agent.
+
+    `estimator` is None for an exact method. `size` names the option that sets the step's size.
+    """
+
+    description: str
+    num_updates: int
+    agent: Callable[..., Agent]
+    estimator: Callable[[float], Estimator] | None = None
+    options: Mapping[str, Any] = {}
+    size: str = "learning_rate"
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether an update reads a batch of rollouts, whose length is an option."""
+        return self.agent in (batch, natural_gradient)
+
+    def build(
+        self,
+        params: PyTree,
+        policy: Policy,
+        env: Environment,
+        *,
+        lam: float = 0.9,
+        discount_weighting: bool = True,
+        **options: Any,
+    ) -> Agent:
+        """The agent on a problem. `options` go to its constructor, and replace the recipe's."""
+        options = {**self.options, **options}
+        if self.estimator is None:
+            return self.agent(params, policy, env, **options)
+        estimator = self.estimator(lam)
+        if isinstance(estimator, LocalEstimator):
+            estimator = estimator.replace(discount_weighting=discount_weighting)
+        return self.agent(params, policy, env, estimator, **options)
+
+
+def method(name: str) -> Method:
+    """The entry of `METHODS` called `name`, or an error that suggests near ones.
+
+    >>> print(pg.agents.method("newton").description)
+    Newton's method in a trust region
+    """
+    found = METHODS.get(name.lower().replace("-", "_"))
+    if found is None:
+        near = " or ".join(difflib.get_close_matches(name.lower(), METHODS))
+        hint = f"Did you mean {near}?" if near else f"There are: {', '.join(METHODS)}."
+        raise ValueError(f"There is no method {name!r}. {hint}")
+    return found
+
+
+def _projected(params: PyTree, policy: Policy, env: Environment, **options: Any) -> Agent:
+    """Projected ascent from the probabilities that a table of logits gives."""
+    if policy.table is None:
+        raise ValueError("Projected ascent needs a tabular policy. Use exact_gradient here.")
+    probs = Categorical(params).probs if policy.table == "logits" else params
+    return exact_gradient(probs, policies.direct, env, **options)
+
+
+def _classic(name: str) -> Callable[[float], Estimator]:
+    return lambda lam: estimators.classic(lam)[name]
+
+
+_TD_LAMBDA = estimators.td_lambda_backward
+_EPISODES, _SEGMENTS = {"num_rollouts": 8}, {"resume": True}
+_EPISODIC = {
+    "reinforce": "REINFORCE",
+    "reinforce_baseline": "REINFORCE with a learned baseline",
+    "td_lambda_forward": "TD(λ) actor-critic, forward view",
+}
+_CONTINUING = {
+    "actor_critic": "Actor-critic on a learned Q",
+    "advantage_actor_critic": "Actor-critic on a learned Q − V",
+    "td_actor_critic": "Actor-critic on the TD error",
+    "td_lambda_backward": "TD(λ) actor-critic, backward view",
+}
+
+METHODS: dict[str, Method] = {
+    **{
+        name: Method(f"{text}, on batches of episodes", 1000, batch, _classic(name), _EPISODES)
+        for name, text in _EPISODIC.items()
+    },
+    **{
+        name: Method(f"{text}, at every step", 200_000, online, _classic(name))
+        for name, text in _CONTINUING.items()
+    },
+    **{
+        f"{name}_batch": Method(f"{text}, on segments", 1000, batch, _classic(name), _SEGMENTS)
+        for name, text in _CONTINUING.items()
+    },
+    "ppo": Method(
+        "Four steps on the clipped surrogate for each batch of segments",
+        500,
+        batch,
+        _TD_LAMBDA,
+        {**_SEGMENTS, "clip": 0.2, "epochs": 4, "critic_epochs": 4},
+    ),
+    "natural_gradient": Method(
+        "Sampled natural gradient with a checked KL",
+        500,
+        natural_gradient,
+        _TD_LAMBDA,
+        {**_SEGMENTS, "critic_epochs": 4},
+        "max_kl",
+    ),
+    "natural_actor_critic": Method(
+        "Compatible features, at every step", 200_000, natural_actor_critic, _TD_LAMBDA
+    ),
+    "spsa": Method(
+        "Differences along random directions",
+        600,
+        batch,
+        lambda _: estimators.spsa(1.0),
+        {"num_rollouts": 32},
+    ),
+    "finite_differences": Method(
+        "Differences along every coordinate",
+        400,
+        batch,
+        lambda _: estimators.finite_differences(1.0),
+        {"num_rollouts": 2},
+    ),
+    "exact_gradient": Method("Adam on the exact gradient", 500, exact_gradient),
+    "exact_fixed_length": Method(
+        "Steps of one length along the exact gradient",
+        500,
+        exact_gradient,
+        options={"optimizer": fixed_length},
+    ),
+    "exact_projected": Method(
+        "Projected ascent on a table of probabilities",
+        500,
+        _projected,
+        options={"optimizer": fixed_length},
+    ),
+    "exact_natural_gradient": Method(
+        "The exact natural gradient, in steps of one KL", 200, exact_natural_gradient, size="max_kl"
+    ),
+    "newton": Method("Newton's method in a trust region", 200, newton, size="max_radius"),
+}
