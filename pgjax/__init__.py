@@ -1,11 +1,20 @@
 """Policy gradients in JAX: exact gradients, exact estimator variance, and fast seed studies."""
 
-from pgjax import estimators, policies
+from pgjax import agents, critics, estimators, exact, optim, plot, policies, problems
+from pgjax.agents.agent import Agent
+from pgjax.agents.runs import Run
+from pgjax.agents.training import train
 from pgjax.criteria import Average, Discounted, Episodic
 from pgjax.critic import Critic
+from pgjax.devices import map_batch
 from pgjax.distributions import Categorical, Normal, entropy, kl_divergence
 from pgjax.envs.finite import FiniteMDP
+from pgjax.envs.gymnasium_tables import from_gymnasium
+from pgjax.envs.gymnax_adapter import from_gymnax
+from pgjax.envs.lqr import LQR
+from pgjax.envs.mdptoolbox_arrays import from_mdptoolbox
 from pgjax.envs.protocol import Environment, Transition
+from pgjax.envs.quantecon_ddp import from_quantecon
 from pgjax.envs.stacking import stack
 from pgjax.estimators import Terms
 from pgjax.policies import Policy, score
@@ -17,6 +26,70 @@ from pgjax.returns import (
     td_errors,
     value_loss,
 )
+from pgjax.sampling.estimates import estimate
+from pgjax.sampling.rollouts import rollout
 from pgjax.struct import static
+from pgjax.study.comparison import compare
+from pgjax.study.record import Study
+from pgjax.study.results import Result
+from pgjax.study.sweeps import Sweep, sweep
+from pgjax.study.tuning import best_baseline, best_lambda
 from pgjax.traces import eligibility_traces, trace_step
 from pgjax.trajectories import Step, Trajectory, criticise, weighted_score
+
+__all__ = [
+    "LQR",
+    "Agent",
+    "Average",
+    "Categorical",
+    "Critic",
+    "Discounted",
+    "Environment",
+    "Episodic",
+    "FiniteMDP",
+    "Normal",
+    "Policy",
+    "Result",
+    "Run",
+    "Step",
+    "Study",
+    "Sweep",
+    "Terms",
+    "Trajectory",
+    "Transition",
+    "agents",
+    "best_baseline",
+    "best_lambda",
+    "compare",
+    "criticise",
+    "critics",
+    "discounted_returns",
+    "eligibility_traces",
+    "entropy",
+    "estimate",
+    "estimators",
+    "exact",
+    "from_gymnasium",
+    "from_gymnax",
+    "from_mdptoolbox",
+    "from_quantecon",
+    "gae",
+    "kl_divergence",
+    "lambda_returns",
+    "map_batch",
+    "n_step_returns",
+    "optim",
+    "plot",
+    "policies",
+    "problems",
+    "rollout",
+    "score",
+    "stack",
+    "static",
+    "sweep",
+    "td_errors",
+    "trace_step",
+    "train",
+    "value_loss",
+    "weighted_score",
+]

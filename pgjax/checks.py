@@ -25,6 +25,11 @@ def is_concrete(*trees: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_tracing() -> bool:
+    """Whether this call is inside `jit` or a compiled loop, where even constants become traced."""
+    return not is_concrete(jax.device_put(0))
+
+
 def namespace(*trees: PyTree) -> Any:
     """NumPy for concrete input, where it compiles nothing and stays concrete inside `jit`."""
     return np if is_concrete(*trees) else jnp

@@ -59,8 +59,10 @@ class Discounted(Struct):
 
     def __repr__(self) -> str:
         leak = self.one_minus_gamma
-        is_number = isinstance(leak, jax.Array) and checks.is_concrete(leak) and leak.ndim == 0
-        gamma = f"{1 - float(f'{float(leak):.6g}'):.15g}" if is_number else f"1 - {leak}"
+        gamma = "..."
+        if hasattr(leak, "dtype") and checks.is_concrete(leak) and len(set(np.ravel(leak))) == 1:
+            # Six digits of 1 − γ are all that float32 holds.
+            gamma = f"{1 - float(f'{np.ravel(leak)[0]:.6g}'):.15g}"
         return f"Discounted({gamma}{f', horizon={self.horizon}' if self.horizon else ''})"
 
 

@@ -15,6 +15,9 @@ from pgjax.struct import PyTree
 
 Work = Callable[[PyTree, PyTree], PyTree]
 
+# XLA stops at 256 bits unless asked. Other processors and backends ignore the request.
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+
 
 def on_cpu() -> bool:
     """Whether the default backend is the CPU."""
@@ -50,7 +53,9 @@ def map_parts(fn: Work, batched: PyTree, shared: PyTree = None) -> PyTree:
     if len(sizes) != 1 or sizes <= {(), (0,)}:
         raise ValueError(f"batched needs one leading axis on all its arrays, but has {sizes}.")
     size = sizes.pop()[0]
-    if size == 1 or num_workers() == 1 or not checks.is_concrete(batched, shared):
+    if checks.is_tracing() or not checks.is_concrete(batched, shared):
+        return fn(batched, shared)
+    if size == 1 or num_workers() == 1:
         return _compiled(fn, batched, shared)
     if jax.device_count() > 1:
         return _on_devices(fn, batched, shared, size)
@@ -93,7 +98,7 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_num_cores(), "pgjax")
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=_WIDE_VECTORS)
 def _compiled(fn: Work, batched: PyTree, shared: PyTree) -> PyTree:
     return fn(batched, shared)
 
@@ -144,7 +149,7 @@ def _placed(tree: PyTree, sharding: NamedSharding) -> PyTree:
     return jax.tree.map(place, tree)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=_WIDE_VECTORS)
 def _sharded(fn: Work, mesh: Mesh, size: int, batched: PyTree, shared: PyTree) -> PyTree:
     # With `shard_map` each device runs its own loops, instead of agreeing on them at every step.
     split, whole = PartitionSpec("batch"), PartitionSpec()

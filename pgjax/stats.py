@@ -4,12 +4,15 @@ Running sums of squares cancel. Here each block is centred before it is squared,
 merged by Chan's update, in which every term is non-negative.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from pgjax import devices
+
+_ROWS_AT_ONCE = 8
 
 
 class Tally(NamedTuple):
@@ -64,8 +67,27 @@ def jackknife_error(whole: jax.Array, left_out: jax.Array, counts: jax.Array) ->
     return jnp.sqrt(jnp.sum(kept * (left_out - whole) ** 2, axis=0))
 
 
-def sum_slices(array: jax.Array) -> jax.Array:
-    """The sum over the first axis. On a CPU, adding a few slices is much faster than reducing."""
-    if len(array) > 32 or not devices.on_cpu():
-        return array.sum(0)
-    return sum(array[1:], array[0])
+def sum_rows(*arrays: jax.Array, of: Callable[..., jax.Array] = lambda row: row) -> jax.Array:
+    """Σᵢ of(arrays[0][i], arrays[1][i], ...).
+
+    XLA's CPU reductions vectorise badly over a short axis, and store their summands first. Adding
+    a few rows at a time does neither.
+    """
+    size = len(arrays[0])
+    if not devices.on_cpu():
+        return jax.vmap(of)(*arrays).sum(0)
+
+    def of_rows(arrays: Sequence[jax.Array]) -> jax.Array:
+        first, *others = (of(*(x[i] for x in arrays)) for i in range(len(arrays[0])))
+        return sum(others, first)
+
+    if size <= _ROWS_AT_ONCE:
+        return of_rows(arrays)
+    odd = size % _ROWS_AT_ONCE
+    first = (
+        of_rows([x[:odd] for x in arrays])
+        if odd
+        else jnp.zeros_like(of_rows([x[:1] for x in arrays]))
+    )
+    parts = [x[odd:].reshape(-1, _ROWS_AT_ONCE, *x.shape[1:]) for x in arrays]
+    return jax.lax.scan(lambda total, part: (total + of_rows(part), None), first, parts)[0]

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pgjax import checks, draws
 from pgjax.criteria import Criterion, as_criterion
@@ -219,12 +220,14 @@ def _checked_table(params: Any, policy: Policy, mdp: FiniteMDP) -> jax.Array:
                 "pg.policies.linear_softmax or pg.policies.from_flax."
             )
     if checks.is_concrete(table, mdp.observed, mdp.action_mask):
+        is_plain = mdp.observed is None
+        if is_plain and policy.table == "logits" and np.isfinite(np.asarray(table)).all():
+            return table
         if policy.table == "probs":
             # Loose, so that finite differences may step off the simplex.
             checks.require_distribution(
                 checks.as_numbers(table, "params"), "params", tolerance=0.01
             )
-        is_plain = mdp.observed is None
         rows = (
             Categorical(**{str(policy.table): table}) if is_plain else policy(table, mdp.observed)
         )

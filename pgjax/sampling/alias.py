@@ -1,5 +1,7 @@
 """Alias tables: a draw from any row of probabilities with one random word and one look-up."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -42,8 +44,13 @@ def draw(tables: jax.Array, rows: jax.Array, words: jax.Array) -> jax.Array:
 
 
 def look_up(table: jax.Array, index: jax.Array) -> jax.Array:
-    """`table[index]` without the cost of checking an index that is known to be valid."""
-    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    """`table[index]`, without the cost of a fill value. An index past the end gives the last."""
+    return table.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def add_at(table: jax.Array, index: jax.Array, values: Any) -> jax.Array:
+    """`table` with `values` added at `index`. An index past the end adds nothing."""
+    return table.at[index].add(values, mode="drop", wrap_negative_indices=False)
 
 
 def _first_above(rising: jax.Array, levels: jax.Array) -> jax.Array:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pgjax import devices
-from pgjax.sampling.groups import Groups, Layout, merge_groups, run_groups
+from pgjax import devices, stats
+from pgjax.sampling.groups import Groups, Layout, in_parameters, merge_groups, run_groups
 from pgjax.sampling.samplers import Sampler
 from pgjax.struct import PyTree
 
@@ -48,7 +48,7 @@ def run_seeds(
     per_round, groups = stride * max(turns, 1), None
     for first in range(0, num_seeds, per_round):
         span = np.array([first, min(first + per_round, num_seeds)], np.uint32)
-        latest = _pool(devices.map_parts(_Share(layout), shares, (sampler, key, span)))
+        latest = _pool(sampler, devices.map_parts(_Share(layout), shares, (sampler, key, span)))
         groups = jax.block_until_ready(latest if groups is None else merge_groups(groups, latest))
         advance(int(span[1] - span[0]))
     assert groups is not None
@@ -60,7 +60,8 @@ def run_seeds_at_once(sampler: Sampler, key: jax.Array, num_seeds: int) -> Group
     """As `run_seeds`, on one worker and in one round, so that it can be mapped."""
     layout = choose_layout(sampler, num_seeds, 1)
     span = np.array([0, num_seeds], np.uint32)
-    return run_groups(sampler, key, jnp.arange(layout.num_groups), span, layout)
+    groups = run_groups(sampler, key, jnp.arange(layout.num_groups), span, layout)
+    return in_parameters(sampler, groups)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,6 @@ class _Share:
 
 
 @jax.jit
-def _pool(shares: Groups) -> Groups:
+def _pool(sampler: Sampler, shares: Groups) -> Groups:
     counts, means, totals = (part.reshape(-1, *part.shape[2:]) for part in shares[:3])
-    return Groups(counts, means, totals, shares.squares.sum(0))
+    return in_parameters(sampler, Groups(counts, means, totals, stats.sum_rows(shares.squares)))

@@ -45,11 +45,13 @@ def run_groups(
 ) -> Groups:
     """The totals of the numbered `groups` over the seeds from `span[0]` up to `span[1]`.
 
-    Numbers past the last group are padding, and stay empty.
+    They are in the sampler's features. Numbers past the last group are padding, and stay empty.
     """
     size, stride = layout.block_size, layout.block_size * layout.num_groups
     offsets = jnp.arange(size, dtype=jnp.uint32)
-    no_squares = jax.eval_shape(sampler.squares, jnp.zeros((1, *sampler.shape)))
+    no_squares = sampler.squares(
+        jnp.zeros((1, *sampler.shape)), jnp.zeros(sampler.shape), jnp.zeros(1, bool)
+    )
 
     def run_group(group: jax.Array) -> tuple[jax.Array, ...]:
         first = jnp.where(group < layout.num_groups, span[0] + group * size, span[1])
@@ -77,8 +79,13 @@ def run_groups(
     together = groups.astype(jnp.uint32).reshape(-1, layout.side_by_side)
     squares, by_group = jax.lax.scan(run_together, jnp.zeros_like(no_squares), together)
     counts, means, totals = (part.reshape(len(groups), *part.shape[2:]) for part in by_group)
-    means, squares = sampler.in_parameters(means, squares)
     return Groups(counts, means, totals, squares)
+
+
+def in_parameters(sampler: Sampler, groups: Groups) -> Groups:
+    """Totals of the sampler's features as totals of the gradient's coordinates."""
+    means, squares = sampler.in_parameters(groups.means, groups.squares)
+    return groups._replace(means=means, squares=squares)
 
 
 @jax.jit

@@ -38,7 +38,7 @@ def resolve_num_steps(
         raise ValueError("num_steps is required: this environment has no model to choose it from.")
     if isinstance(env.criterion, Average):
         return AVERAGE_REWARD_STEPS
-    if not checks.is_concrete(params, env) or not checks.is_concrete(jnp.zeros(()) + 0):
+    if checks.is_tracing() or not checks.is_concrete(params, env):
         raise ValueError("num_steps is required under jit, since it sets the arrays' shapes.")
     length = _default_length(params, policy, env, params_axis)
     if length > LONGEST_DEFAULT:

@@ -18,7 +18,7 @@ from pgjax.envs.finite import FiniteMDP
 from pgjax.envs.protocol import Environment
 from pgjax.estimators.forms import LocalEstimator, RolloutEstimator
 from pgjax.policies import Policy
-from pgjax.sampling.alias import look_up
+from pgjax.sampling.alias import add_at, look_up
 from pgjax.sampling.credit import Credit
 from pgjax.sampling.estimates import Lane, seed_estimates
 from pgjax.sampling.walks import Walker
@@ -44,7 +44,7 @@ class Sampler(Struct):
     @property
     def block_size(self) -> int:
         """The best number of seeds to run together on a CPU, where the cache decides."""
-        return 32
+        return 128
 
     def features(self, keys: jax.Array, valid: jax.Array) -> jax.Array:
         """[B, F, L] for the seeds `keys` [B], and 0 for those not `valid`."""
@@ -57,13 +57,13 @@ class Sampler(Struct):
         features = self.features(keys, valid)
         added = valid.sum(dtype=mean.dtype)
         mean, centre = stats.absorb(
-            count, mean, added, stats.sum_slices(features) / jnp.maximum(added, 1)
+            count, mean, added, stats.sum_rows(features) / jnp.maximum(added, 1)
         )
-        return mean, self.squares(jnp.where(valid[:, None, None], features - centre, 0))
+        return mean, self.squares(features, centre, valid)
 
-    def squares(self, deviations: jax.Array) -> jax.Array:
-        """What must be summed over seeds of their `deviations` [B, F, L]."""
-        return stats.sum_slices(deviations**2)
+    def squares(self, features: jax.Array, centre: jax.Array, valid: jax.Array) -> jax.Array:
+        """The squared deviations from `centre`, summed over the `valid` seeds."""
+        return stats.sum_rows(features, valid, of=lambda x, valid: (x - centre * valid) ** 2)
 
     def total(self, squares: jax.Array) -> jax.Array:
         """The squares summed over the gradient's coordinates, [L]."""
@@ -181,6 +181,10 @@ class _SoftmaxTable(_ByCell):
     probs: jax.Array
     complements: jax.Array
 
+    @property
+    def block_size(self) -> int:
+        return min(max((1 << 17) // math.prod(self.shape), 32), 128)
+
     def features(self, keys: jax.Array, valid: jax.Array) -> jax.Array:
         gradients = _softmax_rows(self.credit_by_cell(keys, valid), self.probs, self.complements)
         return gradients.reshape(len(keys), *self.shape)
@@ -188,6 +192,11 @@ class _SoftmaxTable(_ByCell):
 
 class _VisitedRows(_SoftmaxTable):
     """Tabular softmax with many states: a seed has rows only for the states that it visits."""
+
+    @property
+    def block_size(self) -> int:
+        # Each block also makes a few passes over the whole table, which many seeds must share.
+        return max(128, 32 * len(self.probs) // self.credit.num_steps)
 
     @property
     def numbers_per_seed(self) -> int:
@@ -207,29 +216,29 @@ class _VisitedRows(_SoftmaxTable):
         credit = credit.reshape(-1, _ROWS_AT_ONCE, num_actions, self.credit.width)
         row_states = row_states.reshape(-1, _ROWS_AT_ONCE)
 
-        def sum_by_state(of_rows: Any) -> jax.Array:
-            """Σ of_rows(gradient rows, their states) over the rows in use, as [F, L]."""
+        def over_rows(update: Any, first: Any) -> Any:
+            return jax.lax.fori_loop(jnp.int32(0), -(-num_rows // _ROWS_AT_ONCE), update, first)
 
-            def add(part: jax.Array, sums: jax.Array) -> jax.Array:
-                at = jnp.minimum(row_states[part], num_states - 1)
-                gradients = _softmax_rows(
-                    credit[part], look_up(self.probs, at), look_up(self.complements, at)
-                )
-                return sums.at[row_states[part]].add(
-                    of_rows(gradients, at), mode="promise_in_bounds", wrap_negative_indices=False
-                )
+        def add_credit(part: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            at = row_states[part]
+            return add_at(carry[0], at, credit[part]), add_at(carry[1], at, 1)
 
-            zeros = jnp.zeros((num_states + 1, *credit.shape[2:]))
-            sums = jax.lax.fori_loop(jnp.int32(0), -(-num_rows // _ROWS_AT_ONCE), add, zeros)
-            return sums[:-1].reshape(self.shape)
+        def add_squares(part: jax.Array, sums: jax.Array) -> jax.Array:
+            at = row_states[part]
+            gradients = _softmax_rows(
+                credit[part], look_up(self.probs, at), look_up(self.complements, at)
+            )
+            return add_at(sums, at, (gradients - look_up(centre, at)) ** 2)
 
+        zeros = jnp.zeros((num_states, *credit.shape[2:]))
+        sums, visitors = over_rows(add_credit, (zeros, zeros[:, 0, 0]))
+        sums = _softmax_rows(sums, self.probs, self.complements)
         added = valid.sum(dtype=mean.dtype)
-        block_mean = sum_by_state(lambda gradients, _: gradients) / jnp.maximum(added, 1)
-        mean, centre = stats.absorb(count, mean, added, block_mean)
-        by_state = centre.reshape(num_states, num_actions, -1)
-        squares = sum_by_state(lambda gradients, at: (gradients - look_up(by_state, at)) ** 2)
-        absent = added - jnp.zeros(num_states + 1).at[row_states.ravel()].add(1)[:-1]
-        return mean, squares + (absent[:, None, None] * by_state**2).reshape(self.shape)
+        mean, centre = stats.absorb(
+            count, mean.reshape(zeros.shape), added, sums / jnp.maximum(added, 1)
+        )
+        squares = over_rows(add_squares, (added - visitors)[:, None, None] * centre**2)
+        return mean.reshape(self.shape), squares.reshape(self.shape)
 
 
 class _ScoreTable(_ByCell):
@@ -256,14 +265,15 @@ class _Covariance(_ByCell):
     gram: jax.Array
 
     @property
-    def block_size(self) -> int:
-        return 128
+    def shape(self) -> tuple[int, int]:
+        return len(self.scores), len(self.credit.lanes)
 
     def features(self, keys: jax.Array, valid: jax.Array) -> jax.Array:
-        return self.credit_by_cell(keys, valid).reshape(len(keys), *self.shape)
+        credit = self.credit_by_cell(keys, valid)[..., : len(self.credit.lanes)]
+        return credit.reshape(len(keys), *self.shape)
 
-    def squares(self, deviations: jax.Array) -> jax.Array:
-        by_lane = jnp.moveaxis(deviations, 2, 0)
+    def squares(self, features: jax.Array, centre: jax.Array, valid: jax.Array) -> jax.Array:
+        by_lane = jnp.moveaxis(features - centre * valid[:, None, None], 2, 0)
         return jnp.einsum("lbf,lbg->lfg", by_lane, by_lane, precision="highest")
 
     def total(self, squares: jax.Array) -> jax.Array:
@@ -277,7 +287,7 @@ class _Covariance(_ByCell):
 
 def _softmax_rows(credit: jax.Array, probs: jax.Array, complements: jax.Array) -> jax.Array:
     """Σ_b credit_b ∂ln π_b/∂θ_a for `credit` [..., A, L], without cancelling where π_a is near 1."""
-    others = stats.sum_slices(jnp.moveaxis(credit, -2, 0))[..., None, :] - credit
+    others = stats.sum_rows(jnp.moveaxis(credit, -2, 0))[..., None, :] - credit
     return complements[..., None] * credit - probs[..., None] * others
 
 

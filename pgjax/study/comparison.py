@@ -74,7 +74,7 @@ def compare(
     job, rows = plan.lay_out(pairs, list(critics), policy, length)
     _require_room(job, first.params, size or 1)
     is_covering = num_steps is None and not isinstance(env.criterion, Average)
-    depth, left_out = choose_depth(exact, job, first, size or 1, is_covering)
+    depth, left_out = choose_depth(exact, job, first, env, is_covering)
     with progress("Sampling", 1.0) as advance:
         if size is None:
             found = running.run_one(key, problem, job, num_seeds, depth, advance)

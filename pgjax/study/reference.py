@@ -11,6 +11,7 @@ from pgjax.critic import Critic
 from pgjax.envs.finite import FiniteMDP
 from pgjax.exact import lanes as exact_lanes
 from pgjax.exact import values
+from pgjax.exact.outcomes import num_restarts
 from pgjax.exact.variance import stationary_start
 from pgjax.policies import Policy
 from pgjax.sampling import inputs
@@ -31,8 +32,12 @@ class Reference(NamedTuple):
 
 
 class Depth(NamedTuple):
-    """Which exact variance a study affords: at its own `num_steps`, of uncut episodes, or none."""
+    """Which exact variance a study affords: at its own `num_steps`, of uncut episodes, or none.
 
+    `restarts` is the number of states that an average-reward problem may restart in.
+    """
+
+    restarts: int
     has_variance: bool
     is_uncut: bool = False
 
@@ -57,7 +62,7 @@ def reference(problem: Problem, policy: Policy) -> Reference:
 
 
 def choose_depth(
-    exact: Any, job: Job, first: Problem, num_problems: int, is_default_length: bool
+    exact: Any, job: Job, first: Problem, env: Any, is_default_length: bool
 ) -> tuple[Depth | None, str | None]:
     """How much of the exact figures to compute, and a note on what is left out."""
     if exact is False:
@@ -69,14 +74,16 @@ def choose_depth(
             raise ValueError(f"exact=True asks for exact moments, but {reason}")
         return None, f"Exact moments are left out: {reason}"
 
+    num_problems = math.prod(env.batch_shape)
+
     def costs(num_steps: int | None) -> list[float]:
         each = exact_lanes.lane_costs(first.params, first.env, num_steps)
         return [num_lanes * num_problems * cost for cost in each]
 
     (means, variances), (uncut_means, uncut_variances) = costs(job.num_steps), costs(None)
-    means += uncut_means
+    means, restarts = means + uncut_means, num_restarts(env)
     if exact is True or means + variances <= AFFORDABLE:
-        return Depth(True), None
+        return Depth(restarts, True), None
     price = f"about {math.ceil((means + variances) / 1e9):,} s; exact=True (--exact) computes them."
     covers_episodes = is_default_length and first.env.criterion.horizon is None
     weighted = all(job.estimators[lane].discount_weighting for lane in job.local_lanes)  # type: ignore[attr-defined]
@@ -85,7 +92,7 @@ def choose_depth(
             True, True
         ), f"Exact variances are of uncut episodes. Cut ones would take {price}"
     if means <= AFFORDABLE:
-        return Depth(False), f"Exact variances are left out: they would take {price}"
+        return Depth(restarts, False), f"Exact variances are left out: they would take {price}"
     return None, f"Exact moments are left out: they would take {price}"
 
 
@@ -96,7 +103,9 @@ def exact_figures(problem: Problem, known: Reference, job: Job, depth: Depth) ->
     weighted = [(e.replace(discount_weighting=True), critic) for e, critic in lanes]
 
     def flat(solve: Any, lanes: Any, num_steps: int | None) -> jax.Array:
-        found = solve(lanes, problem.params, job.policy, problem.env, known.start, num_steps)
+        found = solve(
+            lanes, problem.params, job.policy, problem.env, known.start, num_steps, depth.restarts
+        )
         return jax.vmap(lambda tree: ravel_pytree(tree)[0], out_axes=1)(found)
 
     drops_discount = not all(estimator.discount_weighting for estimator, _ in lanes)

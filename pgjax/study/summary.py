@@ -36,9 +36,9 @@ def summarise(groups: Groups, gradient: jax.Array) -> Summary:
     """
     counts, count = groups.counts[:, None], groups.counts.sum()
     offsets = groups.means - groups.means[0]
-    shift = stats.sum_slices(counts[..., None] * offsets) / count
+    shift = stats.sum_rows(counts, offsets, of=jnp.multiply) / count
     mean, offsets = groups.means[0] + shift, offsets - shift
-    squares = groups.squares + stats.sum_slices(counts[..., None] * offsets**2)
+    squares = groups.squares + stats.sum_rows(counts, offsets, of=lambda n, offset: n * offset**2)
     total = squares.sum(0)
 
     # Leaving a group out moves the mean by −step × its offset, so three products give the rest.

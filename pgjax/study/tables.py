@@ -78,7 +78,8 @@ def _legend(results: Sequence[Result]) -> str:
     relative = np.all(first.gradient_norm > 0)
     sentences.append(
         f"Bias is {'relative to the length of the gradient' if relative else 'absolute'}; "
-        "noise alone makes a sampled bias about the size of its standard error."
+        "noise alone makes a sampled bias about the size of its standard error, and lowers the "
+        "cosine."
     )
     if any(result.exact is None for result in results):
         sentences.append(

@@ -1,0 +1,150 @@
+"""`pgjax compare`."""
+
+import difflib
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import jax
+import typer
+
+from pgjax import checks, critics, estimators
+from pgjax.cli import options
+from pgjax.critic import Critic
+from pgjax.estimators.forms import Estimator
+from pgjax.problems.catalogue import Problem
+from pgjax.sampling import inputs
+from pgjax.sampling.lengths import resolve_num_steps
+from pgjax.study import comparison
+
+# The data that a critic learns from by default: so many episodes, but no more than so many steps.
+CRITIC_EPISODES, CRITIC_STEPS = 1_000, 1_000_000
+
+FURTHER_ESTIMATORS: dict[str, Callable[[float], Estimator]] = {
+    "gpomdp": estimators.gpomdp,
+    "n_step": lambda _: estimators.n_step(5),
+    "leave_one_out": lambda _: estimators.leave_one_out(),
+    "all_action": lambda _: estimators.all_action(),
+    "finite_differences": lambda _: estimators.finite_differences(),
+    "spsa": lambda _: estimators.spsa(),
+}
+
+
+def _setting(text: str, default: str | bool = True, **limits: Any) -> Any:
+    return typer.Option(help=text, show_default=default, rich_help_panel="Study", **limits)
+
+
+def compare(
+    problem: options.ProblemName,
+    seeds: Annotated[int, _setting("How many estimates, one episode each.", min=1)] = 10_000,
+    steps: Annotated[
+        int | None, _setting("Where episodes are cut.", "all but 1e-4 of the occupancy", min=1)
+    ] = None,
+    lam: Annotated[float, _setting("λ of TD(λ), and the decay of GPOMDP.")] = 0.9,
+    estimator: Annotated[
+        list[str] | None,
+        _setting(
+            f"Repeat it to choose: a classic one by name, or {', '.join(FURTHER_ESTIMATORS)}.",
+            "the classic seven",
+        ),
+    ] = None,
+    critic: Annotated[
+        list[str] | None,
+        _setting(f"Repeat it to compare: {', '.join(critics.NAMES)}.", "exact and learned"),
+    ] = None,
+    critic_episodes: Annotated[
+        int | None, _setting("Episodes that a critic learns from.", "up to 1,000", min=1)
+    ] = None,
+    exact: Annotated[
+        bool | None, _setting("Add the exact bias and variance.", "if they take a few seconds")
+    ] = None,
+    discount_weighting: Annotated[
+        bool, _setting("Weigh step t by γᵗ. Most deep RL code does not, at a bias.", "on")
+    ] = True,
+    criterion: options.CriterionOption = None,
+    gamma: options.Gamma = None,
+    horizon: options.Horizon = None,
+    params: options.Params = None,
+    key: options.Key = 0,
+    plot: options.PlotPath = None,
+    csv: options.CsvPath = None,
+    json: options.JsonPath = None,
+) -> None:
+    """Measure the bias and variance of policy-gradient estimators against the exact gradient.
+
+    For example: pgjax compare FrozenLake-v1 --seeds 100000 --plot study.png
+    """
+    options.require_writable(reads=(problem, params), plot=plot, csv=csv, json=json)
+    checks.as_fraction(lam, "--lam")
+    for name in critic or []:
+        _require_known("--critic", name, list(critics.NAMES))
+    loaded = options.load_problem(problem, criterion, gamma, horizon, params)
+    chosen = _estimators(estimator, loaded, lam, discount_weighting)
+    root = jax.random.key(key)
+    study = comparison.compare(
+        root,
+        loaded.params,
+        loaded.policy,
+        loaded.env,
+        chosen,
+        num_seeds=seeds,
+        num_steps=steps,
+        # No seed has this index, so the critics' episodes are independent of the study's.
+        critic=_critics(
+            jax.random.fold_in(root, 2**32 - 1), critic, loaded, critic_episodes, steps
+        ),
+        exact="auto" if exact is None else exact,
+        name=loaded.name,
+    )
+    typer.echo(study)
+    if csv:
+        study.to_csv(csv)
+    if json:
+        study.to_json(json)
+    if plot:
+        study.plot().savefig(plot, dpi=150)
+
+
+def _estimators(
+    names: list[str] | None, problem: Problem, lam: float, discount_weighting: bool
+) -> dict[str, Estimator]:
+    classic = estimators.classic(lam, discount_weighting=discount_weighting)
+    if not names:
+        return {name: each for name, each in classic.items() if each.fits(problem.env.criterion)}
+    for name in names:
+        _require_known("--estimator", name, [*classic, *FURTHER_ESTIMATORS])
+        if name not in classic and not discount_weighting:
+            raise ValueError(f"--no-discount-weighting is for the classic estimators, not {name}.")
+    return {name: classic.get(name) or FURTHER_ESTIMATORS[name](lam) for name in names}
+
+
+def _critics(
+    key: jax.Array,
+    names: list[str] | None,
+    problem: Problem,
+    episodes: int | None,
+    steps: int | None,
+) -> dict[str, Critic | None]:
+    env, policy, params = problem[:3]
+    params = inputs.checked_inputs(params, policy, env)
+    has_model = inputs.has_model(env)
+    names = names or ["exact"] * has_model + ["learned"]
+    if "exact" in names and not has_model:
+        raise ValueError(
+            f"{problem.name} has no model, and so no exact critic: try --critic learned."
+        )
+    length = resolve_num_steps(steps, params, policy, env)
+    episodes = episodes or max(min(CRITIC_EPISODES, CRITIC_STEPS // length), 1)
+    return {
+        name: None
+        if name == "exact"
+        else critics.named(name, key, params, policy, env, num_episodes=episodes, num_steps=length)
+        for name in names
+    }
+
+
+def _require_known(option: str, name: str, known: list[str]) -> None:
+    if name not in known:
+        near = "".join(
+            f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, 1)
+        )
+        raise ValueError(f"{option} {name!r} is unknown.{near} The names are {', '.join(known)}.")
