@@ -98,7 +98,7 @@ def named(
     key: jax.Array,
     params: PyTree,
     policy: Policy,
-    env: Environment,
+    env: Any,
     *,
     num_episodes: int = 1000,
     num_steps: int | None = None,

@@ -55,7 +55,7 @@ def linear(env: Environment, features: Any = None, *, num_actions: int | None = 
         return {"weights": jnp.zeros((*shape, size)), "features": given}
 
     if num_actions is None:
-        return Critic(start(), gain=jnp.zeros(()), value_fn=function)
+        return Critic(start(), None, jnp.zeros(()), function, None)
     q_params = start(checks.as_count(num_actions, "num_actions"))
     return Critic(start(), q_params, jnp.zeros(()), function, function)
 

@@ -12,7 +12,7 @@ from pgjax.criteria import Average, Criterion
 from pgjax.critic import Critic
 from pgjax.critics import learnable, losses
 from pgjax.critics.losses import Predictions
-from pgjax.exact.outcomes import map_evenly
+from pgjax.exact.scores import map_evenly
 from pgjax.struct import Struct, static
 from pgjax.trajectories import Trajectory
 
@@ -34,12 +34,12 @@ class Batch(Struct):
         """One kind of λ-return, as the target of both V and Q."""
         each = jax.vmap(losses.lambda_targets, (None, 0, None, None))
         found = each(critic, self.episodes, self.criterion, lam)
-        returns = found.q_values if self.follows_q else found.values
+        returns: Any = found.q_values if self.follows_q else found.values
         if isinstance(self.criterion, Average):
             # Differential values are fixed only up to a constant, which would drift.
             returns -= returns.mean()
-        parts = (returns if fn else None for fn in (critic.value_fn, critic.q_fn))
-        return self.masked(Predictions(*parts, found.gain))
+        values, q_values = (returns if fn else None for fn in (critic.value_fn, critic.q_fn))
+        return self.masked(Predictions(values, q_values, found.gain))
 
     def masked(self, parts: Predictions) -> Predictions:
         return jax.tree.map(lambda part: jnp.where(self.episodes.alive, part, 0), parts)

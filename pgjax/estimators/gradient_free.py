@@ -42,6 +42,7 @@ def spsa(radius: Any = 0.1, num_directions: int = 1) -> RolloutEstimator:
 
 def _as_radius(radius: Any) -> jax.Array:
     given = checks.as_numbers(radius, "radius")
+    checks.require_shape(given, "radius", (), "[]")
     valid = checks.require((given > 0) & (given < jnp.inf), "radius", "must be a positive number.")
     return checks.nan_unless(valid, checks.as_float(given, "radius"))
 

@@ -15,6 +15,7 @@ equation is a sum over the occupancy; the mean of m[G] is found in the same way.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +24,13 @@ from jax.flatten_util import ravel_pytree
 
 from pgjax import checks
 from pgjax.criteria import Average
+from pgjax.critic import Critic
 from pgjax.envs.finite import FiniteMDP
+from pgjax.estimators.textbook import reinforce
 from pgjax.exact import outcomes, recursions
-from pgjax.exact.outcomes import Factor, Lane, Process, Tables
+from pgjax.exact.outcomes import Factor, Lane, LaneTerms, Process, Tables
 from pgjax.exact.recursions import Equations, Pair, Powers, Solve, expectation
+from pgjax.exact.scores import even_chunks, score_columns
 from pgjax.policies import Policy
 from pgjax.struct import PyTree
 
@@ -50,7 +54,7 @@ def lane_means(
     limit, which for average reward is the limit of long runs. `restarts` is `num_restarts(mdp)`,
     which saves work if it was counted before `mdp` was traced.
     """
-    return _means(lanes, params, policy, mdp, start, *_sizes(mdp, num_steps, restarts))
+    return _means(*_prepared(lanes, params, policy, mdp, start, num_steps, restarts))
 
 
 def lane_variances(
@@ -63,63 +67,78 @@ def lane_variances(
     restarts: int | None = None,
 ) -> PyTree:
     """Each lane's variance, as in `lane_means`. Average reward needs `num_steps`."""
-    return _variances(lanes, params, policy, mdp, start, *_sizes(mdp, num_steps, restarts))
+    return _variances(*_prepared(lanes, params, policy, mdp, start, num_steps, restarts))
 
 
 def lane_costs(params: PyTree, mdp: FiniteMDP, num_steps: int | None) -> tuple[float, float]:
     """The work of one lane's mean and of its variance, in nanoseconds of one core, roughly."""
-    num_steps, restarts = _sizes(mdp, num_steps, None)
-    size = mdp.num_states
-    table = size * mdp.num_actions * mdp.num_outcomes * max(restarts, 1)
+    num_steps, size = num_steps or mdp.criterion.horizon, mdp.num_states
+    table = size * mdp.num_actions * mdp.num_outcomes * max(outcomes.num_restarts(mdp), 1)
     coordinates = sum(jnp.size(leaf) for leaf in jax.tree.leaves(params))
     if num_steps is not None:
         return 10.0 * num_steps * table, 3.0 * num_steps * table * (coordinates + 4)
     return size**3 / 8, size**3 / 3 + coordinates * (size**2 / 4 + 10.0 * table)
 
 
-def _sizes(mdp: FiniteMDP, num_steps: int | None, restarts: int | None) -> tuple[int | None, int]:
+def return_totals(
+    params: PyTree, policy: Policy, mdp: FiniteMDP, start: jax.Array | None, num_steps: int | None
+) -> Pair:
+    """The mean and variance of Σ wₜ rₜ."""
+    lane = (reinforce(), Critic.zero())
+    return _return_totals(*_prepared([lane], params, policy, mdp, start, num_steps, None))
+
+
+def _prepared(
+    lanes: Sequence[Lane],
+    params: PyTree,
+    policy: Policy,
+    mdp: FiniteMDP,
+    start: jax.Array | None,
+    num_steps: int | None,
+    restarts: int | None,
+) -> tuple["_Problem", int | None]:
     restarts = outcomes.num_restarts(mdp) if restarts is None else restarts
-    return num_steps or mdp.criterion.horizon, restarts
-
-
-def _process(
-    params: PyTree, policy: Policy, mdp: FiniteMDP, start: jax.Array | None, restarts: int
-) -> Process:
-    probs = mdp.action_distribution(params, policy).probs.astype(float)
-    return Process(mdp, (mdp.initial if start is None else start).astype(float), probs, restarts)
-
-
-@partial(jax.jit, static_argnames=("num_steps", "restarts"))
-def _means(
-    lanes: Sequence[Lane],
-    params: PyTree,
-    policy: Policy,
-    mdp: FiniteMDP,
-    start: jax.Array | None,
-    num_steps: int | None,
-    restarts: int,
-) -> PyTree:
-    process = _process(params, policy, mdp, start, restarts)
-    weights = _run(
-        process, lanes, num_steps, [(1, 0)], 1, lambda run: run(partial(_advantages, process))[0]
+    num_steps, size = num_steps or mdp.criterion.horizon, mdp.probs.size * max(restarts, 1)
+    checks.require_memory(
+        100 * size * len(lanes) + 4 * (num_steps or 0) * mdp.num_states,
+        "Computing exact moments",
+        "Use fewer steps, or sample them with pg.compare(..., exact=False).",
     )
-    probs, pull_back = jax.vjp(lambda p: mdp.action_distribution(p, policy).probs, params)
-    return jax.vmap(pull_back)((_share(mdp, num_steps) * weights).astype(probs.dtype))[0]
+    terms = outcomes.lane_terms(lanes, mdp, restarts)
+    if num_steps is None and terms.fixed is None:
+        raise ValueError("num_steps is required, since the critic depends on the step.")
+    return _Problem(terms, params, policy, mdp, mdp.initial if start is None else start), num_steps
 
 
-@partial(jax.jit, static_argnames=("num_steps", "restarts"))
-def _variances(
-    lanes: Sequence[Lane],
-    params: PyTree,
-    policy: Policy,
-    mdp: FiniteMDP,
-    start: jax.Array | None,
-    num_steps: int | None,
-    restarts: int,
-) -> PyTree:
-    process = _process(params, policy, mdp, start, restarts)
-    (flat, unravel), scores = ravel_pytree(params), outcomes.score_columns(params, policy, mdp)
-    rows = process.joint_probs.size * (1 if num_steps is None else len(lanes))
+class _Problem(NamedTuple):
+    terms: LaneTerms
+    params: PyTree
+    policy: Policy
+    mdp: FiniteMDP
+    start: jax.Array
+
+    def action_probs(self, params: PyTree) -> jax.Array:
+        return self.mdp.action_distribution(params, self.policy).probs.astype(float)
+
+    def process(self) -> Process:
+        probs = self.action_probs(self.params)
+        return Process(self.mdp, self.start.astype(float), probs, self.terms.restarts)
+
+
+@jax.jit(static_argnums=1)
+def _means(problem: _Problem, num_steps: int | None) -> PyTree:
+    process = problem.process()
+    equations = partial(_advantages, process)
+    weights = _run(process, problem.terms, num_steps, [(1, 0)], 1, lambda run: run(equations)[0])
+    pull_back = jax.vjp(problem.action_probs, problem.params)[1]
+    return jax.vmap(pull_back)(_share(problem.mdp, num_steps) * weights)[0]
+
+
+@jax.jit(static_argnums=1)
+def _variances(problem: _Problem, num_steps: int | None) -> PyTree:
+    (terms, params, policy, mdp, _), process = problem, problem.process()
+    (flat, unravel), scores = ravel_pytree(params), score_columns(params, policy, mdp)
+    rows = process.joint_probs.size * (1 if num_steps is None else len(terms.discount_weighting))
     width = max(_USUAL_CHUNK // rows, min(_WIDE_ROW, _LARGEST_CHUNK // rows))
 
     def by_chunks(run: Callable[[Equations], Pair]) -> jax.Array:
@@ -128,64 +147,45 @@ def _variances(
             equations = partial(_spread, process, scores(indices), num_steps is None)
             return _from_start(process, *run(equations))
 
-        chunks = jnp.moveaxis(lax.map(chunk, outcomes.even_chunks(flat.size, width)), 0, -2)
+        chunks = jnp.moveaxis(lax.map(chunk, even_chunks(flat.size, width)), 0, -2)
         return chunks.reshape(*chunks.shape[:-2], -1)[..., : flat.size]
 
     needed = [(1, 0), (2, 0), (0, 1), (1, 1)]
-    variances = _run(process, lanes, num_steps, needed, 2, by_chunks) * _share(mdp, num_steps) ** 2
+    variances = _run(process, terms, num_steps, needed, 2, by_chunks) * _share(mdp, num_steps) ** 2
     return jax.vmap(unravel)(variances.astype(flat.dtype))
 
 
-@partial(jax.jit, static_argnames=("num_steps", "restarts"))
-def signal_moments(
-    lane: Lane,
-    params: PyTree,
-    policy: Policy,
-    mdp: FiniteMDP,
-    start: jax.Array | None,
-    num_steps: int | None,
-    restarts: int,
-) -> Pair:
-    """The mean and variance of Σ wₜ xₜ, for a lane whose decay is the discount."""
-    process = _process(params, policy, mdp, start, restarts)
+@jax.jit(static_argnums=1)
+def _return_totals(problem: _Problem, num_steps: int | None) -> Pair:
+    process, share = problem.process(), _share(problem.mdp, num_steps)
 
     def equations(tables: Tables, solve: Solve) -> Pair:
         total = solve((0, 1), tables.signal, tables.signal_rest)
         return expectation(process, total.surprise**2), total.value
 
-    spread, means = _run(process, [lane], num_steps, [(0, 1)], 2, lambda run: run(equations))
-    share = _share(mdp, num_steps)
+    spread, means = _run(process, problem.terms, num_steps, [(0, 1)], 2, lambda run: run(equations))
     mean = (process.start * means[0, :, 0]).sum()
     return share * mean, share**2 * _from_start(process, spread, means)[0, 0]
 
 
 def _run(
     process: Process,
-    lanes: Sequence[Lane],
+    terms: LaneTerms,
     num_steps: int | None,
     needed: Sequence[Powers],
     power: int,
     use: Callable[[Callable[[Equations], Pair]], PyTree],
 ) -> PyTree:
     """`use(run)` with a first axis of lanes, where `run` solves a system of equations."""
-    mdp = process.mdp
-    checks.require_memory(
-        64 * process.joint_probs.size * len(lanes) + 4 * (num_steps or 0) * mdp.num_states,
-        "Computing exact moments",
-        "Use fewer steps, or sample them with pg.compare(..., exact=False).",
-    )
     if num_steps is not None:
-        return use(recursions.limited(process, lanes, num_steps, power))
-    if any(outcomes.sees_time(critic, mdp) for _, critic in lanes):
-        raise ValueError("num_steps is required, since the critic depends on the step.")
-    lanes = [(estimator, outcomes.tabulated(critic, mdp)) for estimator, critic in lanes]
+        return use(recursions.limited(process, terms, num_steps, power))
 
     def of_lane(tables: Tables) -> PyTree:
-        if isinstance(mdp.criterion, Average):
+        if isinstance(process.mdp.criterion, Average):
             tables = _relative(process, tables)
         return use(recursions.unlimited(process, tables, needed, power))
 
-    return lax.map(of_lane, process.tables(lanes, jnp.zeros((), jnp.int32)))
+    return lax.map(of_lane, terms.fixed)
 
 
 def _relative(process: Process, tables: Tables) -> Tables:

@@ -20,7 +20,7 @@ from jax import lax
 from pgjax.criteria import Average, Discounted, Episodic
 from pgjax.exact import horizon
 from pgjax.exact.bellman import Bellman
-from pgjax.exact.outcomes import Factor, Lane, Process, Tables, sees_time, tabulated
+from pgjax.exact.outcomes import Factor, LaneTerms, Process, Tables
 from pgjax.linalg.chain import Chain
 from pgjax.linalg.compensated import minus_product, two_sum
 from pgjax.linalg.graph import largest_reachable
@@ -55,29 +55,27 @@ def expectation(process: Process, table: jax.Array) -> jax.Array:
 
 
 def limited(
-    process: Process, lanes: Sequence[Lane], num_steps: int, power: int
+    process: Process, terms: LaneTerms, num_steps: int, power: int
 ) -> Callable[[Equations], Pair]:
     """What runs a system for `num_steps` backups from zero, for all lanes on a first axis."""
     mdp, zero = process.mdp, jnp.zeros((), jnp.int32)
-    timed = [sees_time(critic, mdp) for _, critic in lanes]
-    lanes = [(e, c if t else tabulated(c, mdp)) for (e, c), t in zip(lanes, timed, strict=True)]
-    fixed = None if mdp.criterion.horizon or any(timed) else process.tables(lanes, zero)
     visits = None if isinstance(mdp.criterion, Average) else _visits(process, num_steps)
-    weighted = jnp.array([estimator.discount_weighting for estimator, _ in lanes])
     # Two levels of loops keep the memory of reverse mode, and the rounding of the sum, to √T.
     block = math.isqrt(num_steps - 1) + 1
     times = jnp.arange(math.ceil(num_steps / block) * block, dtype=jnp.int32).reshape(-1, block)
 
     def run(equations: Equations) -> Pair:
         def backup(later: list[Pair] | None, time: jax.Array) -> tuple[list[Pair], Pair]:
-            tables = process.tables(lanes, time) if fixed is None else fixed
-            return jax.vmap(functools.partial(_backup, process, equations))(tables, later)
+            return jax.vmap(functools.partial(_backup, process, equations))(
+                terms.at(mdp, time), later
+            )
 
         @jax.checkpoint
         def step(carry: tuple, time: jax.Array) -> tuple[tuple, None]:
             now, (summand, value) = backup(carry[0], time)
             if isinstance(mdp.criterion, Discounted):
-                summand *= jnp.where(weighted, mdp.criterion.powers(power * time), 1)[:, None, None]
+                weights = jnp.where(terms.discount_weighting, mdp.criterion.powers(power * time), 1)
+                summand *= weights[:, None, None]
             summand *= (process.start if visits is None else visits[time])[:, None]
             keep = functools.partial(jnp.where, time < num_steps)
             return jax.tree.map(keep, (now, carry[1] + summand, value), carry), None
@@ -185,13 +183,13 @@ def _factor(tables: Tables, powers: Powers) -> Factor:
 def _visits(process: Process, num_steps: int) -> jax.Array:
     """Pr(sₜ = s) [T, S], for an episode that has not ended."""
     bellman = Bellman.of(process.mdp.replace(criterion=Episodic()))
-    return horizon.evaluate(bellman, process.action_probs, process.start, num_steps).occupancy
+    return horizon.evaluate_steps(bellman, process.action_probs, process.start, num_steps).occupancy
 
 
 def _chain(process: Process, factor: Factor) -> Chain:
     weights, size = process.joint_probs * factor.share, process.mdp.num_states
     leak = expectation(process, factor.leak)[:, 0]
-    if process.mdp.successors is None and not process.num_restarts:
+    if process.mdp.successors is None and not process.restarts:
         return Chain(weights.sum(0)[..., 0].T, None, leak)
     successors = process.outcomes()[1].state
     return Chain(weights.reshape(-1, size).T, successors.reshape(-1, size).T, leak)

@@ -4,6 +4,8 @@ Where V is 10⁵ and advantages are near 1, float32 keeps two digits of Q − V 
 formed from differences, and the exact critic carries what its tables lost to rounding.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -58,7 +60,7 @@ def refined_terms(
         error = kept + step.discount * ((outputs[1] - outputs[0]) + (small[1] - small[0]))
 
     def terms(outputs: PyTree) -> Terms:
-        fields = vars(step) | {"critic_outputs": outputs, "error": error}
+        fields: dict[str, Any] = vars(step) | {"critic_outputs": outputs, "error": error}
         return estimator.terms(_RefinedStep(**fields))
 
     return jax.jvp(terms, (outputs,), (small,))

@@ -10,10 +10,9 @@ from pgjax.critic import Critic
 from pgjax.envs.finite import FiniteMDP, checked_params
 from pgjax.envs.protocol import Environment
 from pgjax.estimators.forms import LocalEstimator, RolloutEstimator, as_estimator
-from pgjax.estimators.textbook import reinforce
 from pgjax.exact import lanes, values
 from pgjax.exact.inputs import is_finite
-from pgjax.exact.outcomes import Lane, num_restarts
+from pgjax.exact.outcomes import Lane
 from pgjax.exact.refined import refined_critic
 from pgjax.policies import Policy
 from pgjax.struct import PyTree
@@ -88,8 +87,8 @@ def return_moments(
     """
     params = checked_params(params, policy, mdp)
     num_steps = checked_steps(num_steps, mdp, has_variance=True)
-    lane, start = (reinforce(), Critic()), stationary_start(params, policy, mdp)
-    found = lanes.signal_moments(lane, params, policy, mdp, start, num_steps, num_restarts(mdp))
+    start = stationary_start(params, policy, mdp)
+    found = lanes.return_totals(params, policy, mdp, start, num_steps)
     return require_finite(Moments(*found), "The return", num_steps)
 
 

@@ -15,6 +15,7 @@ from pgjax.envs.finite import FiniteMDP, checked_params
 from pgjax.estimators.forms import LocalEstimator
 from pgjax.exact import inputs, lanes, outcomes, variance
 from pgjax.exact.refined import refined_critic
+from pgjax.exact.scores import map_evenly
 from pgjax.exact.values import gradient as exact_gradient
 from pgjax.plot import sweeps as figures
 from pgjax.policies import Policy
@@ -93,14 +94,14 @@ def sweep(
         raise ValueError(f"values must be a list of numbers, but has shape {values.shape}.")
     count = checks.as_count(num_episodes, "num_episodes")
     given = (estimators, params, mdp, critic)
-    varies = Point(*map(callable, given), False)  # type: ignore[call-arg]
+    varies = [*map(callable, given), False]
     if not any(varies):
         raise ValueError(
             "Nothing depends on the values. Give estimators, params, mdp or critic as a function "
             "of one, such as estimators=pg.estimators.td_lambda_backward."
         )
     settings = [[part(x) if callable(part) else part for part in given] for x in values.tolist()]
-    points = [checked_point(*setting, target, policy) for setting in settings]
+    points = [checked_point(e, p, m, c, target, policy) for e, p, m, c in settings]
     names, first = list(_by_name(settings[0][0])), points[0]
     num_steps = variance.checked_steps(num_steps, first.mdp, has_variance=True)
     parts = list(zip(Point._fields, varies, zip(*points, strict=True), strict=True))
@@ -157,7 +158,7 @@ def _sweep(
     stacked: dict[str, PyTree], first: Point, policy: Policy, num_steps: int | None, restarts: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     size = first.mdp.probs.size * max(restarts, 1) * ravel_pytree(first.params)[0].size
-    return outcomes.map_evenly(
+    return map_evenly(
         lambda own: errors(first._replace(**own), policy, num_steps, restarts),
         stacked,
         2**21 // (size * len(first.estimators)),

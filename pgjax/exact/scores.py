@@ -1,0 +1,57 @@
+"""A policy's scores on a finite MDP, a few coordinates at a time, to bound the memory."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from pgjax.envs.finite import FiniteMDP
+from pgjax.policies import Policy
+from pgjax.struct import PyTree
+
+# Forward mode costs one pass of the policy for each coordinate, which for a network is quadratic.
+# So reverse mode finds all of its scores at once, up to this many.
+_LARGEST_SCORE_TABLE = 2**25
+
+
+def score_columns(
+    params: PyTree, policy: Policy, mdp: FiniteMDP
+) -> Callable[[jax.Array], jax.Array]:
+    """A function from W flat coordinates to their scores, [A, 1, S, W]."""
+    flat, unravel = ravel_pytree(params)
+    if policy.table or mdp.action_mask.size * flat.size > _LARGEST_SCORE_TABLE:
+
+        def logits(flat: jax.Array) -> jax.Array:
+            return mdp.action_distribution(unravel(flat), policy).logits.T[:, None]
+
+        def column(index: jax.Array) -> jax.Array:
+            direction = (jnp.arange(flat.size) == index).astype(flat.dtype)
+            return jax.jvp(logits, (flat,), (direction,))[1]
+
+        return jax.vmap(column, out_axes=-1)
+
+    def in_state(seen: tuple[PyTree, jax.Array]) -> jax.Array:
+        return jax.jacrev(lambda flat: policy(unravel(flat), *seen).logits)(flat)
+
+    at_once = math.ceil(2**20 / (mdp.num_actions * flat.size))
+    table = map_evenly(in_state, (mdp.observations, mdp.action_mask), at_once)
+    return lambda indices: jnp.moveaxis(table[..., indices], 1, 0)[:, None]
+
+
+def map_evenly(fn: Callable[[PyTree], PyTree], inputs: PyTree, at_once: int) -> PyTree:
+    """`lax.map` with a batch size, but padded, so that no remainder compiles `fn` again."""
+    size = len(jax.tree.leaves(inputs)[0])
+    outputs = jax.lax.map(
+        lambda rows: jax.vmap(fn)(jax.tree.map(lambda leaf: leaf[rows], inputs)),
+        even_chunks(size, at_once),
+    )
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:size], outputs)
+
+
+def even_chunks(size: int, largest: int) -> jax.Array:
+    """The indices below `size` in equal rows of at most `largest`; the last one may repeat."""
+    count = math.ceil(size / max(largest, 1))
+    indices = jnp.arange(count * math.ceil(size / count), dtype=jnp.int32)
+    return jnp.minimum(indices, size - 1).reshape(count, -1)
