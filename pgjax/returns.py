@@ -107,17 +107,17 @@ def _steps(rewards: Any, discounts: Any, *, over_time: bool = True, **others: An
     if over_time and (rewards.ndim == 0 or len(rewards) == 0):
         raise ValueError(f"rewards needs a first axis of time, but has shape {rewards.shape}.")
     arrays = {name: checks.as_float(array, name) for name, array in others.items()}
-    arrays = {"discounts": as_decays(discounts, "discounts"), **arrays}
+    arrays = {"discounts": _as_discounts(discounts), **arrays}
     return [rewards] + [align_on_time(x, name, rewards.shape) for name, x in arrays.items()]
 
 
-def as_decays(decays: Any, name: str) -> jax.Array:
+def _as_discounts(discounts: Any) -> jax.Array:
     """Floats, checked to lie in [0, 1] if concrete. A traced check would cost a pass over them."""
-    if checks.is_concrete(decays):
-        array = checks.as_numbers(decays, name)
+    if checks.is_concrete(discounts):
+        array = checks.as_numbers(discounts, "discounts")
         if array.size and not 0 <= array.min() <= array.max() <= 1:
-            checks.as_fraction(array, name)
-    return checks.as_float(decays, name)
+            checks.as_fraction(array, "discounts")
+    return checks.as_float(discounts, "discounts")
 
 
 def _cuts(truncated: Any, rewards: jax.Array) -> jax.Array | None:
@@ -174,7 +174,14 @@ def _n_step_returns(
     is_last = align_on_time(jnp.arange(len(rewards)) == len(rewards) - 1, "time", rewards.shape)
     cuts = is_last if cuts is None else cuts | is_last
 
-    def lengthen(_: int, returns: jax.Array) -> jax.Array:
-        return rewards + discounts * jnp.where(cuts, next_values, jnp.roll(returns, -1, 0))
-
-    return jax.lax.fori_loop(1, n, lengthen, rewards + discounts * next_values)
+    # With span = 1, 2, 4, ...: returns[t] becomes earned[t] + kept[t] · returns[t + span] when it
+    # is lengthened by `span` steps, unless a cut lies between. So n steps take log n passes.
+    returns = rewards + discounts * next_values
+    earned, kept = jnp.where(cuts, returns, rewards), jnp.broadcast_to(discounts, returns.shape)
+    for bit in range((n - 1).bit_length()):
+        ahead = partial(jnp.roll, shift=-(1 << bit), axis=0)
+        if (n - 1) >> bit & 1:
+            returns = earned + kept * jnp.where(cuts, 0, ahead(returns))
+        earned = earned + kept * jnp.where(cuts, 0, ahead(earned))
+        kept, cuts = kept * jnp.where(cuts, 0, ahead(kept)), cuts | ahead(cuts)
+    return returns

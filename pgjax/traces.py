@@ -1,5 +1,6 @@
 """Eligibility traces over pytrees."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,9 +17,15 @@ def trace_step(trace: PyTree, increment: PyTree, decay: Any) -> PyTree:
     An array `decay` is aligned on the leaves' leading axes, which are then a batch.
     """
     increment = checks.as_float_tree(increment, "increment")
-    if isinstance(trace, int | float):
-        trace = jax.tree.map(lambda leaf: jnp.full_like(leaf, trace), increment)
-    return _step(checks.as_float_tree(trace, "trace"), increment, checks.as_float(decay, "decay"))
+    trace = checks.as_float_tree(trace, "trace")
+    if getattr(trace, "ndim", None) == 0:
+        # Given its full shape now, so that the next call finds this one's compiled code.
+        full = partial(checks.namespace(trace).full, fill_value=trace)
+        trace = jax.tree.map(lambda leaf: checks.to_device(full(leaf.shape), leaf.dtype), increment)
+    shapes = [jax.tree.map(jnp.shape, tree) for tree in (trace, increment)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"trace has shape {shapes[0]}, but must match increment's {shapes[1]}.")
+    return _step(trace, increment, _as_decays(decay, "decay"))
 
 
 def eligibility_traces(increments: PyTree, decays: Any) -> PyTree:
@@ -30,9 +37,15 @@ def eligibility_traces(increments: PyTree, decays: Any) -> PyTree:
     [1.  1.5 1. ]
     """
     increments = checks.as_float_tree(increments, "increments")
-    if any(leaf.ndim == 0 for leaf in jax.tree.leaves(increments)):
+    if any(leaf.ndim == 0 or len(leaf) == 0 for leaf in jax.tree.leaves(increments)):
         raise ValueError("increments needs a first axis of time; for one step use trace_step.")
-    return _traces(increments, checks.as_float(decays, "decays"))
+    return _traces(increments, _as_decays(decays, "decays"))
+
+
+def _as_decays(decays: Any, name: str) -> jax.Array:
+    # No upper limit: with importance ratios, a decay may exceed 1.
+    checks.require(checks.as_numbers(decays, name) >= 0, name, "must not be negative or NaN.")
+    return checks.as_float(decays, name)
 
 
 @jax.jit

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pgjax import checks
-from pgjax.envs.finite import FiniteMDP, require_single
+from pgjax.envs.finite import FiniteMDP
 
 
 def stack(mdps: Iterable[FiniteMDP]) -> FiniteMDP:
@@ -17,16 +17,20 @@ def stack(mdps: Iterable[FiniteMDP]) -> FiniteMDP:
     The MDPs must agree in their numbers of states and actions, kind of criterion and horizon.
     They may differ in γ, in being dense, and in their number of outcomes.
     """
-    mdps = [] if isinstance(mdps, FiniteMDP) else list(mdps)
+    mdps = list(mdps) if isinstance(mdps, Iterable) else []
     if not mdps:
         raise ValueError("mdps must be a list with at least one pg.FiniteMDP.")
     for index, mdp in enumerate(mdps):
-        require_single(mdp)
+        if not isinstance(mdp, FiniteMDP) or mdp.batch_shape:
+            got = mdp if isinstance(mdp, FiniteMDP) else type(mdp).__name__
+            raise ValueError(f"mdps[{index}] must be one pg.FiniteMDP, but is {got}.")
         if _kind(mdp) != _kind(mdps[0]):
             raise ValueError(
                 f"mdps[{index}] is {mdp} and mdps[0] is {mdps[0]}. A stack needs the same numbers "
                 "of states and actions, criterion, horizon and shape of observation."
             )
+    size = 16 * len(mdps) * max(mdp.probs.size for mdp in mdps)
+    checks.require_memory(size, f"A stack of {len(mdps):,} MDPs", "Stack fewer at a time.")
     if any(_layout(mdp) != _layout(mdps[0]) for mdp in mdps):
         width = max(mdp.num_outcomes for mdp in mdps)
         observed = any(mdp.observed is not None for mdp in mdps)

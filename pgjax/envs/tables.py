@@ -61,6 +61,9 @@ def from_outcomes(
     successors = checks.as_numbers(successors, "successors")
     checks.require_shape(successors, "successors", probs.shape, "[S, A, K]")
     if terminated is not None:
+        terminated = checks.as_numbers(terminated, "terminated")
+        if terminated.ndim == 0:
+            terminated = checks.namespace(terminated).broadcast_to(terminated, probs.shape)
         terminated = _as_flags(terminated, "terminated", probs.shape, "[S, A, K]")
     rewards = _as_rewards(checks.as_numbers(rewards, "rewards"), probs.shape)
     return _finish("probs", probs, successors, rewards, terminated, initial, action_mask)
@@ -75,7 +78,11 @@ def as_observations(observations: Any, num_states: int) -> PyTree:
     array = checks.as_numbers(observations, "observations")
     checks.require_shape(array, "observations", (num_states, *array.shape[1:]), "[S, ...]")
     checks.require(checks.namespace(array).isfinite(array), "observations", "is not finite.")
-    return checks.to_device(array, jnp.int32 if jnp.issubdtype(array.dtype, jnp.integer) else float)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        return checks.to_device(array, float)
+    fits = array.astype(np.int32) == array
+    checks.require(fits, "observations", "does not fit in 32 bits. Number them from 0.")
+    return checks.to_device(array, jnp.int32)
 
 
 def _finish(
@@ -147,11 +154,16 @@ def _as_probs(probs: Any, name: str, axes: str) -> Any:
     if probs.ndim != 3 or 0 in probs.shape:
         more = " For a batch, use pg.stack or jax.vmap." if probs.ndim > 3 else ""
         raise ValueError(f"{name} must have shape {axes}, not {probs.shape}.{more}")
+    if checks.is_concrete(probs) and probs.min() < 0:
+        # What 1 − 0.9 − 0.1 leaves is rounding, not a negative probability.
+        return np.where((probs < 0) & (probs > -2 * np.finfo(np.float32).eps), 0, probs)
     return probs
 
 
 def _as_rewards(rewards: Any, shape: tuple[int, ...]) -> Any:
     """Rewards as [S, A, K], or as [S, A, 1] if they do not depend on the outcome."""
+    if rewards.shape == (*shape[:2], 1):
+        rewards = rewards[..., 0]
     ndim = min(max(rewards.ndim, 1), 3)
     checks.require_shape(rewards, "rewards", shape[:ndim], ("[S]", "[S, A]", "[S, A, K]")[ndim - 1])
     if not jnp.issubdtype(rewards.dtype, jnp.floating):

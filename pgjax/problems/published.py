@@ -16,8 +16,8 @@ def short_corridor(criterion: Criterion | None = None) -> FiniteMDP:
     Action 0 is right and action 1 is left, but state 1 reverses them. With p = Pr(right),
     J = −2(2 − p) / (p(1 − p)), which is largest at p = 2 − √2.
 
-    >>> pg.problems.short_corridor()
-    FiniteMDP(3 states, 2 actions, 1 outcomes, Episodic())
+    >>> print(pg.problems.short_corridor().observations)
+    [0 0 0]
     """
     successors = np.array([[1, 0], [0, 2], [2, 1]])
     ends = np.array([[False, False], [False, False], [True, False]])

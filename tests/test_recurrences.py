@@ -1,0 +1,94 @@
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, PartitionSpec
+from numpy.testing import assert_allclose
+
+import pgjax as pg
+from pgjax import recurrences, returns, traces
+
+
+def sample(shape):
+    rng = np.random.default_rng(0)
+    return (
+        rng.normal(size=shape),
+        rng.random(shape),
+        rng.normal(size=shape),
+        rng.random(shape) < 0.2,
+    )
+
+
+def ours(rewards, discounts, next_values, cuts):
+    targets = pg.lambda_returns(rewards, discounts, next_values, 0.75, truncated=cuts)
+    return targets, pg.eligibility_traces(rewards, discounts)
+
+
+def by_hand(rewards, discounts, next_values, cuts):
+    targets, sums = rewards + discounts * next_values, rewards.copy()
+    for t in range(1, len(rewards)):
+        sums[t] += discounts[t - 1] * sums[t - 1]
+        s = len(rewards) - 1 - t
+        targets[s] += np.where(cuts[s], 0, 0.75 * discounts[s] * (targets[s + 1] - next_values[s]))
+    return targets, sums
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 5), (3, 1), (8, 3), (7, 3), (1001, 1)])
+def test_rows_end_to_end_of_any_length(shape):
+    arrays = sample(shape)
+    actual = jax.jit(jax.vmap(ours, out_axes=1))(*(array.T for array in arrays))
+    assert_allclose(actual, by_hand(*arrays), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "axes", [(1, 1, 1, 1), (0, 2, 1, 0), (None, 0, None, 2), (2, None, 0, None)]
+)
+def test_a_batch_on_any_axis_of_any_argument(axes):
+    full, given = [], []
+    for array, axis in zip(sample((5, 2, 3)), axes, strict=True):
+        full.append(array[..., [0, 0, 0]] if axis is None else array)
+        given.append(array[..., 0] if axis is None else np.moveaxis(array, 2, axis))
+    assert_allclose(jax.jit(jax.vmap(ours, axes, 2))(*given), by_hand(*full), atol=1e-5)
+
+
+def test_nested_batches():
+    arrays = sample((5, 2, 3))
+    actual = jax.jit(jax.vmap(jax.vmap(ours)))(*(array.T for array in arrays))
+    assert_allclose([part.T for part in actual], by_hand(*arrays), atol=1e-5)
+
+
+@pytest.mark.parametrize("length", [7, 8])
+def test_a_nan_stays_in_its_own_row(length):
+    arrays = sample((length, 3))
+    arrays[0][:, 1] = arrays[1][:, 1] = np.nan
+    actual = jax.jit(jax.vmap(ours, out_axes=1))(*(array.T for array in arrays))
+    assert_allclose(actual, by_hand(*arrays), atol=1e-5)
+
+
+def test_the_accelerators_scan_gives_the_same_numbers():
+    arrays = sample((11, 3))
+    halves = jax.jit(recurrences._by_halves, static_argnums=0)
+    targets = halves(returns._RETURNS, (*arrays, np.full((1, 1), 0.75)))
+    assert_allclose((targets, halves(traces._TRACES, arrays[:2])), by_hand(*arrays), atol=1e-5)
+
+
+@pytest.mark.parametrize("platforms", [["cuda"], ["tpu"], ["cpu", "cuda"]])
+def test_only_the_cpu_gets_a_loop(platforms):
+    exported = jax.export.export(jax.jit(jax.vmap(ours)), platforms=platforms)(*sample((2, 8)))
+    assert ("stablehlo.while" in exported.mlir_module()) == ("cpu" in platforms)
+
+
+def test_under_shard_map():
+    arrays, split = sample((5, 2)), PartitionSpec("batch")
+    mesh = Mesh(jax.devices()[:1], ("batch",))
+    mapped = jax.shard_map(jax.vmap(ours), mesh=mesh, in_specs=split, out_specs=split)
+    actual = jax.jit(mapped)(*(array.T for array in arrays))
+    assert_allclose([part.T for part in actual], by_hand(*arrays), atol=1e-5)
+
+
+def test_second_derivatives_and_no_jit():
+    def first(gamma):
+        return pg.discounted_returns([1, 2, 3], gamma)[0]
+
+    assert_allclose(jax.jit(jax.hessian(first))(0.5), 6)
+    with jax.disable_jit():
+        assert_allclose(first(0.5), 2.75)
