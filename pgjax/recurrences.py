@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -35,20 +35,10 @@ class Recurrence(NamedTuple):
 
 def run(rule: Recurrence, *arrays: Any) -> jax.Array:
     """The outputs [T, ...] of `rule` over arrays that broadcast together, or are None."""
-    arrays = jax.tree.map(jnp.asarray, arrays)
-    rank = max(leaf.ndim for leaf in jax.tree.leaves(arrays))
-    return _run(rule, jax.tree.map(lambda leaf: jnp.array(leaf, copy=None, ndmin=rank), arrays))
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _run(rule: Recurrence, arrays: Any) -> jax.Array:
-    leaves, structure = jax.tree.flatten(arrays)
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, arrays))
+    rank = max(leaf.ndim for leaf in leaves)
+    leaves = [jax.lax.broadcast_to_rank(leaf, rank) for leaf in leaves]
     return _primitive.bind(*leaves, rule=rule, structure=structure, axis=0)
-
-
-@_run.defjvp
-def _run_jvp(rule: Recurrence, primals: Any, tangents: Any) -> Pair:
-    return jax.jvp(partial(_in_order, rule), primals, tangents)
 
 
 def _in_order(rule: Recurrence, arrays: Any) -> jax.Array:
@@ -173,9 +163,20 @@ def _batched(
     return _primitive.bind(*moved, axis=axis + (place <= axis), **params), place
 
 
+def _differentiated(leaves: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Pair:
+    """The derivative of the plain scan, in the arrays that vary."""
+    moving = {at: tangent for at, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
+
+    def scan(changed: dict[int, jax.Array]) -> jax.Array:
+        return _along(_in_order, *(changed.get(at, x) for at, x in enumerate(leaves)), **params)
+
+    return jax.jvp(scan, ({at: leaves[at] for at in moving},), (moving,))
+
+
 _primitive = Primitive("recurrence")
 _primitive.def_impl(partial(_along, _in_order))
 _primitive.def_abstract_eval(lambda *leaves, **_: jax.make_jaxpr(_zeros)(leaves).out_avals[0])
+ad.primitive_jvps[_primitive] = _differentiated
 batching.primitive_batchers[_primitive] = _batched
 mlir.register_lowering(_primitive, mlir.lower_fun(partial(_along, _by_halves), False))
 mlir.register_lowering(_primitive, mlir.lower_fun(_on_cpu, False), platform="cpu")

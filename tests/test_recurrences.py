@@ -1,4 +1,7 @@
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
@@ -48,6 +51,36 @@ def test_a_batch_on_any_axis_of_any_argument(axes):
         full.append(array[..., [0, 0, 0]] if axis is None else array)
         given.append(array[..., 0] if axis is None else np.moveaxis(array, 2, axis))
     assert_allclose(jax.jit(jax.vmap(ours, axes, 2))(*given), by_hand(*full), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (5, 3)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_derivatives_from_outside_a_vmap(shape, axis):
+    rewards, *others = sample(shape)
+    direction, weights = np.random.default_rng(1).normal(size=(2, *shape))
+    laid_out = partial(jnp.moveaxis, source=1, destination=axis)
+
+    def targets(rewards):
+        return jax.vmap(ours, axis, 1)(*map(laid_out, (rewards, *others)))[0]
+
+    @jax.jit
+    def both_modes(rewards):
+        forward = jax.jvp(targets, (rewards,), (jnp.asarray(direction),))
+        return *forward, jax.grad(lambda rewards: jnp.sum(weights * targets(rewards)))(rewards)
+
+    value, change, slope = both_modes(rewards)
+    assert_allclose(value, by_hand(rewards, *others)[0], atol=1e-5)
+    expected = by_hand(rewards + direction, *others)[0] - by_hand(rewards, *others)[0]
+    assert_allclose(change, expected, atol=1e-5)
+    assert_allclose(np.sum(direction * np.asarray(slope)), np.sum(weights * expected), atol=1e-5)
+
+
+def test_the_linear_part_can_be_transposed():
+    sums = partial(pg.discounted_returns, discounts=0.5)
+    (transposed,) = jax.linear_transpose(jax.linearize(sums, jnp.ones(3))[1], jnp.ones(3))(
+        jnp.ones(3)
+    )
+    assert_allclose(transposed, [1, 1.5, 1.75])
 
 
 def test_nested_batches():

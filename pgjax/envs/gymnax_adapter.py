@@ -27,7 +27,7 @@ class _Dynamics:
     """A gymnax environment that equals another of its class and settings, so `jit` reuses code."""
 
     env: Any = dataclasses.field(compare=False)
-    settings: Hashable = dataclasses.field(repr=False)
+    settings: tuple[Any, ...] = dataclasses.field(repr=False)
 
 
 class GymnaxEnvironment(Environment):
@@ -80,7 +80,9 @@ def from_gymnax(env: Any, env_params: Any, criterion: Criterion) -> GymnaxEnviro
             near = " or ".join(difflib.get_close_matches(env, gymnax.registered_envs, cutoff=0.4))
             raise ValueError(f"gymnax has no environment {env!r}. Try {near or 'CartPole-v1'}.")
         env = gymnax.make(env)[0]
-    if not isinstance(env, Base) or (type(env).step, type(env).reset) != (Base.step, Base.reset):
+    if not isinstance(env, Base) or not all(
+        method.__module__.startswith("gymnax.") for method in (type(env).step, type(env).reset)
+    ):
         raise ValueError(
             f"env must be a gymnax environment or its id, but got {type(env).__name__}. pgjax "
             "calls reset_env and step_env, which skip a wrapper or an overridden step or reset."

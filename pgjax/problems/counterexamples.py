@@ -18,7 +18,7 @@ def _one_logit(params: Any, observation: Any) -> Categorical:
     return policies.softmax(jnp.stack([logits, jnp.zeros_like(logits)], axis=1), observation)
 
 
-one_logit = policies.Policy(_one_logit)
+one_logit = policies.Policy(_one_logit, table=None)
 """Two actions with Pr(action 0 | o) = sigmoid(params[o]), for params [observations]."""
 
 

@@ -24,6 +24,7 @@ FilePath = str | os.PathLike[str]
 _OPTIONAL = ("gamma", "horizon", "observations", "action_mask")
 _DENSE = ("transitions", "rewards", "initial"), ("terminal", *_OPTIONAL)
 _OUTCOMES = ("probs", "successors", "rewards", "initial"), ("terminated", *_OPTIONAL)
+_SMALLER = "For a large MDP, list only the possible outcomes."
 # What zipfile and NumPy's header parser raise for a damaged or encrypted file.
 _DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, SyntaxError, TokenError)
 
@@ -43,7 +44,8 @@ def load_mdp(path: FilePath, criterion: Criterion | None = None) -> FiniteMDP:
             "np.savez(path, transitions=..., rewards=..., initial=...)."
         )
     is_dense = "transitions" in arrays or not arrays.keys() & {"probs", "successors"}
-    _require_names(arrays, *(_DENSE if is_dense else _OUTCOMES), str(path))
+    required, optional = _DENSE if is_dense else _OUTCOMES
+    _require_names(arrays, required, optional, str(path))
     gamma, horizon = arrays.pop("gamma", np.array(0.99)), arrays.pop("horizon", None)
     try:
         if criterion is None:
@@ -119,9 +121,6 @@ def _read_archive(archive: zipfile.ZipFile, path: FilePath) -> dict[str, np.ndar
         with archive.open(member) as file:
             arrays[name] = _read_array(file, member.file_size, f"{name!r} in {path}")
     return arrays
-
-
-_SMALLER = "For a large MDP, list only the possible outcomes."
 
 
 def _is_npy(file: IO[bytes]) -> bool:
