@@ -36,14 +36,7 @@ def targets(critic: Critic, trajectory: Trajectory, criterion: Criterion, lam: A
     one, else from Q at the last action taken. For average reward the rewards are rₜ − gain, and
     the gain's own target is rₜ + V(sₜ₊₁) − V(sₜ). The steps may span several episodes.
     """
-    return jax.lax.stop_gradient(lambda_targets(critic, trajectory, criterion, lam))
-
-
-def lambda_targets(
-    critic: Critic, trajectory: Trajectory, criterion: Criterion, lam: Any
-) -> Predictions:
-    """`targets` with their dependence on the critic, which LSTD solves for."""
-    steps = jax.vmap(criticise, (0, None))(trajectory, critic)
+    steps = jax.vmap(criticise, (0, None))(trajectory, jax.lax.stop_gradient(critic))
     is_last = jnp.arange(len(steps.reward)) == len(steps.reward) - 1
     ends = trajectory.terminated | trajectory.truncated | is_last
     rewards, discounts = steps.reward, steps.discount
@@ -59,7 +52,8 @@ def lambda_targets(
             rewards = jnp.where(ends & ~trajectory.terminated, steps.q_value, rewards)
         following = jnp.where(ends, at_end, jnp.roll(steps.q_value, -1))
         q_values = lambda_returns(rewards, discounts, following, lam, truncated=ends)
-    return Predictions(values, q_values, gain if isinstance(criterion, Average) else None)
+    wanted = Predictions(values, q_values, gain if isinstance(criterion, Average) else None)
+    return jax.lax.stop_gradient(wanted)
 
 
 def errors(

@@ -1,7 +1,7 @@
 """Fitting a critic to its own targets on a fixed batch of episodes, until they agree."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ class Batch(Struct):
 
     def targets(self, critic: Critic, lam: jax.Array) -> Predictions:
         """One kind of λ-return, as the target of both V and Q."""
-        each = jax.vmap(losses.lambda_targets, (None, 0, None, None))
+        each = jax.vmap(losses.targets, (None, 0, None, None))
         found = each(critic, self.episodes, self.criterion, lam)
         returns: Any = found.q_values if self.follows_q else found.values
         if isinstance(self.criterion, Average):
@@ -51,7 +51,7 @@ class Batch(Struct):
 
 def by_projection(critic: Critic, batch: Batch, lam: jax.Array, max_passes: jax.Array) -> Critic:
     """Least squares on the targets, again and again, for a table or a linear critic."""
-    start, rebuild, correction = _least_squares(critic, batch)
+    start, rebuild, correction, _ = _least_squares(critic, batch)
     tolerance = 32 * jnp.finfo(start.dtype).eps
 
     def size(weights: jax.Array) -> jax.Array:
@@ -71,17 +71,22 @@ def by_projection(critic: Critic, batch: Batch, lam: jax.Array, max_passes: jax.
 
 def by_solving(critic: Critic, batch: Batch, lam: jax.Array) -> Critic:
     """LSTD(λ): the point where `by_projection` would come to rest, from one linear system."""
-    weights, rebuild, correction = _least_squares(critic, batch)
     # The targets depend on the gain and on the part that they follow. Q then needs only a pass.
     followed = critic if batch.follows_q else critic.replace(q_params=None, q_fn=None)
-    start, _, own_correction = _least_squares(followed, batch)
-    inverse = jnp.linalg.pinv(
-        _matrix(jax.linearize(lambda w: own_correction(w, lam), start)[1], start, batch),
-        rtol=4 * jnp.finfo(start.dtype).eps,
+    start, _, correction, scale = _least_squares(followed, batch)
+    # The correction is affine in the weights, and without rewards it is linear.
+    unpaid = batch.episodes.replace(rewards=jnp.zeros_like(batch.episodes.rewards))
+    linear = _least_squares(followed, batch.replace(episodes=unpaid)).correction
+    unscale = 1 / jnp.where(scale > 0, scale, jnp.inf)
+    system = _matrix(lambda weights: unscale * linear(scale * weights, lam), start, batch)
+    inverse = (
+        scale[:, None] * jnp.linalg.pinv(system, rtol=4 * jnp.finfo(start.dtype).eps) * unscale
     )
-    solved = lax.fori_loop(0, 4, lambda _, w: w - (inverse * own_correction(w, lam)).sum(1), start)
-    weights = weights.at[: len(solved)].set(solved)
-    return rebuild(lax.fori_loop(0, 3, lambda _, w: w + correction(w, lam), weights))
+    solved = lax.fori_loop(0, 4, lambda _, w: w - (inverse * correction(w, lam)).sum(1), start)
+
+    whole = _least_squares(critic, batch)
+    weights = whole.start.at[: len(solved)].set(solved)
+    return whole.rebuild(lax.fori_loop(0, 3, lambda _, w: w + whole.correction(w, lam), weights))
 
 
 def by_descent(
@@ -112,10 +117,19 @@ def by_descent(
     return lax.fori_loop(0, num_passes, one_pass, (critic, optimiser.init(critic)))[0]
 
 
-def _least_squares(
-    critic: Critic, batch: Batch
-) -> tuple[jax.Array, Callable[[jax.Array], Critic], Callable[[jax.Array, jax.Array], jax.Array]]:
-    """The flat weights, the way back, and the change of weights that best fits their targets."""
+class _LeastSquares(NamedTuple):
+    """A critic's flat weights, the way back, and the change that best fits their targets at λ.
+
+    `scale` is one over the length of each weight's feature on the data, or 0 if it never occurs.
+    """
+
+    start: jax.Array
+    rebuild: Callable[[jax.Array], Critic]
+    correction: Callable[[jax.Array, jax.Array], jax.Array]
+    scale: jax.Array
+
+
+def _least_squares(critic: Critic, batch: Batch) -> _LeastSquares:
     start, rebuild = learnable.linear_weights(critic)
 
     def predict(weights: jax.Array) -> Predictions:
@@ -140,7 +154,7 @@ def _least_squares(
         slope = scale * pull_back(jax.tree.map(jnp.subtract, wanted, predict(weights)))[0]
         return scale * (slope if is_table else (matrix * slope).sum(1))
 
-    return start, rebuild, correction
+    return _LeastSquares(start, rebuild, correction, scale)
 
 
 def _matrix(linear: Callable[[jax.Array], jax.Array], like: jax.Array, batch: Batch) -> jax.Array:

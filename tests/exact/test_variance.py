@@ -137,7 +137,7 @@ def dense_problem(criterion, shift=0.0, gap=0.0):
     rng = np.random.default_rng(0)
     transitions, rewards = rng.dirichlet([0.5] * 6, (6, 3)), rng.normal(size=(6, 3, 6)) + shift
     mdp = pg.FiniteMDP.from_dense(transitions, np.float32(rewards), [1 / 6] * 6, criterion)
-    return np.float32(rng.normal(size=(6, 3)) + [gap, 0, 0]).astype(float), SOFTMAX, mdp
+    return np.float32(rng.normal(size=(6, 3)) + gap * np.eye(3)[0]).astype(float), SOFTMAX, mdp
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_an_endless_sum_is_an_error_unless_it_is_zero_or_out_of_reach():
     growing = E.local(lambda step: pg.Terms(step.reward, 1.5))
     for refused, mdp in [(estimator, absorbing(1)), (estimator, absorbing(0, (0.5, 0, 0.5))),
                          (growing, absorbing(1))]:  # fmt: skip
-        with pytest.raises(ValueError, match="diverge.*num_steps"):
+        with pytest.raises(ValueError, match=r"diverge.*num_steps"):
             pg.exact.moments(refused, logits, SOFTMAX, mdp)
 
 
