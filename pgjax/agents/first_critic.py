@@ -1,28 +1,22 @@
 """The critic that an agent starts with: the user's, or one with just the parts that are read."""
 
 from collections.abc import Callable
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from pgjax import checks
 from pgjax.agents.agent import Task
 from pgjax.agents.streams import episode
-from pgjax.critic import Critic, Situation
-from pgjax.distributions import as_categorical
+from pgjax.critic import Critic
+from pgjax.critics.learnable import table
+from pgjax.critics.perceptron import network
 from pgjax.envs.finite import FiniteMDP
 from pgjax.estimators.forms import Estimator, RolloutEstimator
 from pgjax.exact.variance import checked_critic
 from pgjax.struct import PyTree, Struct, static
-from pgjax.trajectories import MissingCriticError, Trajectory
-
-HIDDEN = (64, 64)
-# Values are sums of many rewards, which a layer of unit size would take long to reach.
-OUTPUT_SCALE = 10.0
+from pgjax.trajectories import MissingCriticError
 
 
 class FirstCritic(Struct):
@@ -36,10 +30,10 @@ class FirstCritic(Struct):
         """Whether the critic is made of tables over a finite MDP's states."""
         if not isinstance(self.given, Critic):
             return self.given is None and isinstance(task.env, FiniteMDP)
-        table = Critic.from_tables([0], [[0]])
-        return self.given.value_fn in (None, table.value_fn) and self.given.q_fn in (
+        model = Critic.from_tables([0], [[0]])
+        return self.given.value_fn in (None, model.value_fn) and self.given.q_fn in (
             None,
-            table.q_fn,
+            model.q_fn,
         )
 
     def make(self, key: jax.Array, task: Task) -> Critic:
@@ -48,14 +42,10 @@ class FirstCritic(Struct):
         if self.given is not None:
             critic = checked_critic(self.given(key) if callable(self.given) else self.given, env)
             return critic.replace(gain=checks.as_float(critic.gain, "critic's gain"))
-        if not isinstance(env, FiniteMDP):
-            return _networks(key, task, self.values, self.q_values)
-        horizon = env.criterion.horizon
-        shape = (*([horizon] if horizon else []), *env.action_mask.shape)
-        return Critic.from_tables(
-            jnp.zeros(shape[:-1]) if self.values else None,
-            jnp.zeros(shape) if self.q_values else None,
-        )
+        parts = {"values": self.values, "q_values": self.q_values}
+        if isinstance(env, FiniteMDP):
+            return table(env, **parts)
+        return network(key, task.first_params(key), task.policy, env, **parts)
 
 
 def first_critic(critic: Any, estimator: Estimator, task: Task) -> FirstCritic:
@@ -86,50 +76,3 @@ def first_critic(critic: Any, estimator: Estimator, task: Task) -> FirstCritic:
             first = first.replace(**{part: True})
         else:
             return first
-
-
-def _networks(key: jax.Array, task: Task, values: bool, q_values: bool) -> Critic:
-    """Small tanh networks of the observation, and of the time left where there is a horizon."""
-    params = task.first_params(key)
-    steps: Trajectory = jax.eval_shape(lambda: episode(key, params, task, 1))
-    record = jax.tree.map(lambda field: jnp.zeros(field.shape[1:], field.dtype), steps)
-    horizon = task.env.criterion.horizon
-    num_actions = None
-    if q_values and jnp.issubdtype(record.actions.dtype, jnp.integer):
-        distribution = task.policy(params, record.observations)
-        num_actions = as_categorical(distribution, 0).num_actions
-    network = _Network(horizon, num_actions)
-    value_key, q_key = jax.random.split(key)
-    return Critic(
-        network.init(value_key, record.situations) if values else None,
-        network.init(q_key, record.situations, record.actions) if q_values else None,
-        jnp.zeros(()),
-        network if values else None,
-        network if q_values else None,
-    )
-
-
-class _Network(NamedTuple):
-    horizon: int | None
-    num_actions: int | None
-
-    def inputs(self, at: Situation, action: jax.Array | None) -> jax.Array:
-        if action is not None and self.num_actions:
-            action = jax.nn.one_hot(action, self.num_actions)
-        elapsed = at.time / self.horizon if self.horizon else None
-        return ravel_pytree((at.observation, action, elapsed))[0].astype(float)
-
-    def init(self, key: jax.Array, at: Situation, action: jax.Array | None = None) -> PyTree:
-        sizes = (len(self.inputs(at, action)), *HIDDEN)
-        draw = jax.nn.initializers.lecun_normal()
-        layers = [
-            (draw(part, shape, float), jnp.zeros(shape[1]))
-            for part, shape in zip(jax.random.split(key, len(HIDDEN)), pairwise(sizes), strict=True)
-        ]
-        return [*layers, (jnp.zeros(sizes[-1]), jnp.zeros(()))]
-
-    def __call__(self, layers: PyTree, at: Situation, action: jax.Array | None = None) -> jax.Array:
-        hidden = self.inputs(at, action)
-        for weights, bias in layers[:-1]:
-            hidden = jnp.tanh(jnp.matmul(hidden, weights, precision="highest") + bias)
-        return OUTPUT_SCALE * (jnp.sum(hidden * layers[-1][0]) + layers[-1][1])

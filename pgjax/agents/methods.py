@@ -1,4 +1,4 @@
-"""Methods by name: an agent, an estimator, and the settings with which each learns FrozenLake-v1."""
+"""Methods by name: an agent, an estimator, and settings with which it learns FrozenLake-v1."""
 
 import difflib
 from collections.abc import Callable, Mapping

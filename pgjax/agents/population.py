@@ -13,8 +13,10 @@ from pgjax import checks, devices
 from pgjax.agents.agent import Agent
 from pgjax.struct import PyTree, Struct, static
 
-# How many bytes the runs of one block may touch in an update: a core's cache, or part of a GPU.
-CPU_BLOCK_BYTES = 1 << 22
+# How many bytes the runs of one block may touch in an update. On a CPU, 512 runs are enough to
+# hide the cost of starting each operation, and more would only leave the cache.
+CPU_BLOCK_RUNS = 512
+CPU_BLOCK_BYTES = 1 << 24
 DEVICE_BLOCK_BYTES = 1 << 30
 
 
@@ -89,8 +91,9 @@ class Layout(NamedTuple):
         count = math.prod(shape)
         workers = min(devices.num_workers(), count)
         each = -(-count // workers)
-        room = CPU_BLOCK_BYTES if devices.on_cpu() else DEVICE_BLOCK_BYTES
-        blocks = -(-each // max(room // max(run_bytes, 1), 1))
+        on_cpu = devices.on_cpu()
+        room = (CPU_BLOCK_BYTES if on_cpu else DEVICE_BLOCK_BYTES) // max(run_bytes, 1)
+        blocks = -(-each // max(min(room, CPU_BLOCK_RUNS) if on_cpu else room, 1))
         return cls(shape, (workers * blocks, -(-each // blocks)))
 
     @partial(jax.jit, static_argnums=0)

@@ -12,7 +12,6 @@ from pgjax.linalg.conjugate import inner
 from pgjax.optim.ascent import normalised
 from pgjax.struct import PyTree
 
-
 MAX_HALVINGS = 20
 
 
