@@ -9,6 +9,8 @@ from hypothesis import settings
 
 import pgjax
 
+collect_ignore = ["tests/spread.py"]  # a script that the tests launch
+
 os.environ.setdefault("MPLBACKEND", "Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
