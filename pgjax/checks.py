@@ -70,12 +70,17 @@ def to_device(array: Any, dtype: Any) -> jax.Array:
 
 def as_float_tree(tree: PyTree, name: str) -> PyTree:
     """A pytree with float leaves. A nested list of plain numbers is one array, not a tree."""
-    leaves = jax.tree.leaves(tree)
-    if not leaves:
+    if not jax.tree.leaves(tree):
         raise ValueError(f"{name} must hold at least one array, but got {tree!r}.")
-    if isinstance(tree, list | tuple) and all(isinstance(leaf, numbers.Real) for leaf in leaves):
-        tree = tree if hasattr(tree, "_fields") else as_numbers(tree, name)
-    return jax.tree.map(lambda leaf: as_float(leaf, name), tree)
+    return jax.tree.map(lambda leaf: as_float(leaf, name), tree, is_leaf=_is_plain_list)
+
+
+def _is_plain_list(node: Any) -> bool:
+    return (
+        type(node) in (list, tuple)
+        and len(node) > 0
+        and all(isinstance(item, numbers.Real) or _is_plain_list(item) for item in node)
+    )
 
 
 def as_params(params: PyTree) -> PyTree:

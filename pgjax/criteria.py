@@ -77,6 +77,9 @@ class Episodic(Struct):
     def __init__(self, horizon: int | None = None) -> None:
         vars(self).update(horizon=_horizon(horizon))
 
+    def __repr__(self) -> str:
+        return f"Episodic({f'horizon={self.horizon}' if self.horizon else ''})"
+
 
 class Average(Struct):
     """J = lim (1/T) E Σ rₜ, the gain. Termination restarts from the start distribution."""

@@ -37,14 +37,14 @@ def as_text(parts: Sequence[str | Table]) -> str:
     )
     for part in parts:
         if isinstance(part, str):
-            console.print(Text(_printable(part)))
+            console.print(Text(printable(part)))
             continue
         table = rich.table.Table(box=None, pad_edge=False)
         for index, title in enumerate(part.header):
             justify: Any = "right" if index else "left"
-            table.add_column(Text(_printable(title)), justify=justify, overflow="fold")
+            table.add_column(Text(printable(title)), justify=justify, overflow="fold")
         for row in part.rows:
-            table.add_row(*(Text(_printable(cell)) for cell in row))
+            table.add_row(*(Text(printable(cell)) for cell in row))
         console.print("", table, "")
     lines = "\n".join(line.rstrip() for line in output.getvalue().splitlines())
     return lines.replace("\n\n\n", "\n\n").strip("\n")
@@ -100,7 +100,8 @@ def _saved(text: str, path: FilePath | None) -> str:
     return text
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -29,7 +29,7 @@ def gradient(mdp, logits):
 
 one = pg.compare(key, logits, policy, pg.problems.forest(), **options)["reinforce"]
 many = pg.compare(key, logits, policy, mdps, **options)["reinforce"]
-agent = pg.agents.online(pg.estimators.td_actor_critic(), logits, policy, pg.problems.forest())
+agent = pg.agents.online(logits, policy, pg.problems.forest())
 results = {
     "study": [one.mean, one.variance, one.mse.error],
     "stack": [many.mean, many.variance],

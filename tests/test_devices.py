@@ -81,8 +81,8 @@ def entry_points():
         pg.estimators.td_lambda_backward(),
     )
     agents = {
-        "online": pg.agents.online(td, logits, policy, mdp),
-        "batch": pg.agents.batch(td, logits, policy, mdp, num_steps=8),
+        "online": pg.agents.online(logits, policy, mdp, td),
+        "batch": pg.agents.batch(logits, policy, mdp, td, num_steps=8),
     }
     large = pg.problems.garnet(key, 20_000, 4, 2)
 

@@ -139,7 +139,13 @@ class FiniteMDP(Environment):
         return draws.draw_index(key, self.initial)
 
     def step(self, key: jax.Array, state: jax.Array, action: jax.Array) -> Transition:
-        return self.outcome(state, action, draws.draw_index(key, self.probs[state, action]))
+        exists = checks.require(
+            (state >= 0) & (state < self.num_states) & (action >= 0) & (action < self.num_actions),
+            "The state or the action",
+            f"does not exist: there are {self.num_states} states and {self.num_actions} actions.",
+        )
+        result = self.outcome(state, action, draws.draw_index(key, self.probs[state, action]))
+        return result._replace(reward=checks.nan_unless(exists, result.reward))
 
     def outcome(self, state: jax.Array, action: jax.Array, index: jax.Array) -> Transition:
         """Outcome number `index` of taking `action` in `state`."""

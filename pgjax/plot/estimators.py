@@ -40,7 +40,7 @@ def comparison(study: Any, axes: Any = None) -> Any:
         panel.grid(axis="x", alpha=0.25)
     figure = panels[0].figure
     if axes is None:
-        figure.suptitle(style.literal(study.title), fontsize="medium", wrap=True)
+        figure.suptitle(style.literal(study.title, 40 * len(panels) + 10), fontsize="medium")
         entries = panels[0].get_legend_handles_labels()
         figure.legend(*entries, loc="outside lower center", ncols=2, frameon=False)
     else:

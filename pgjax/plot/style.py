@@ -1,6 +1,9 @@
 """What all figures share. Matplotlib is imported on first use."""
 
+import textwrap
 from typing import Any
+
+from pgjax import reports
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -26,6 +29,6 @@ def axes(given: Any, count: int = 1, size: tuple[float, float] = (6.4, 4.0), **o
     return given
 
 
-def literal(text: str) -> str:
-    """A user's text as a label, which matplotlib must not read as mathematics."""
-    return text.replace("$", r"\$")
+def literal(text: str, width: int = 32) -> str:
+    """A user's text as a label of at most `width` columns, which matplotlib must not read as mathematics."""
+    return textwrap.fill(reports.printable(text), width).replace("$", r"\$")

@@ -1,0 +1,29 @@
+site_name: pgjax
+theme: readthedocs
+nav:
+  - index.md
+  - conventions.md
+  - problems.md
+  - estimators.md
+  - studies.md
+  - critics.md
+  - exact.md
+  - training.md
+  - devices.md
+  - benchmarks.md
+  - architecture.md
+  - api.md
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+  - pymdownx.snippets:
+      check_paths: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            members_order: source
