@@ -18,8 +18,6 @@ from jax.interpreters import ad, batching, mlir
 
 Pair = tuple[jax.Array, jax.Array]
 
-_BLOCK = 4
-
 
 def _zero(*entries: jax.Array) -> float:
     return 0.0
@@ -65,6 +63,9 @@ def _end_to_end(rule: Recurrence, arrays: Any, length: int) -> jax.Array:
         lambda leaf: leaf.reshape(1) if leaf.size == 1 else jnp.broadcast_to(leaf, shape).ravel(),
         arrays,
     )
+    # XLA compiles a loop as one kernel only while each turn touches under a kilobyte. Blocks of 16
+    # pass that limit, and run a hundred times slower.
+    stride = 8 if sum(len(leaf) > 1 for leaf in jax.tree.leaves(flat)) <= 2 else 4
 
     def advance(done: Any, width: int, carry: jax.Array, outputs: jax.Array) -> Pair:
         corner = size - width - done if rule.reverse else done
@@ -77,7 +78,7 @@ def _end_to_end(rule: Recurrence, arrays: Any, length: int) -> jax.Array:
             results = []
             for count, place in enumerate(range(width)[:: -1 if rule.reverse else 1]):
                 entries = jax.tree.map(itemgetter(slice(place, place + 1)), block)
-                if size > length and (count == 0 or length % _BLOCK):
+                if size > length and (count == 0 or length % stride):
                     starts = jax.lax.rem(jnp.int32(done + count), jnp.int32(length)) == 0
                     carry = jnp.where(starts, rule.start(*entries), carry)
                 carry, result = rule.step(carry, *entries)
@@ -94,10 +95,10 @@ def _end_to_end(rule: Recurrence, arrays: Any, length: int) -> jax.Array:
             outputs, row, corner, 0, allow_negative_indices=False
         )
 
-    blocks, rest = divmod(size, _BLOCK)
+    blocks, rest = divmod(size, stride)
     state = _first_carry(rule, flat)[None], _zeros(flat)
     if blocks:
-        state = jax.lax.fori_loop(0, blocks, lambda i, s: advance(i * _BLOCK, _BLOCK, *s), state)
+        state = jax.lax.fori_loop(0, blocks, lambda i, s: advance(i * stride, stride, *s), state)
     return (advance(size - rest, rest, *state) if rest else state)[1].reshape(shape)
 
 

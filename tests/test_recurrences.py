@@ -35,7 +35,7 @@ def by_hand(rewards, discounts, next_values, cuts):
     return targets, sums
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (1, 5), (3, 1), (8, 3), (7, 3), (1001, 1)])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 5), (3, 1), (8, 3), (12, 3), (7, 3), (1001, 1)])
 def test_rows_end_to_end_of_any_length(shape):
     arrays = sample(shape)
     actual = jax.jit(jax.vmap(ours, out_axes=1))(*(array.T for array in arrays))
@@ -108,6 +108,17 @@ def test_the_accelerators_scan_gives_the_same_numbers():
 def test_only_the_cpu_gets_a_loop(platforms):
     exported = jax.export.export(jax.jit(jax.vmap(ours)), platforms=platforms)(*sample((2, 8)))
     assert ("stablehlo.while" in exported.mlir_module()) == ("cpu" in platforms)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the CPU's lowering")
+def test_the_widest_loops_still_compile_as_one_kernel(x64):
+    def advantages(array, cuts):
+        return pg.gae(*(array + shift for shift in range(5)), truncated=cuts)
+
+    rewards, discounts, _, cuts = sample((3, 1001))
+    for function, other in [(advantages, cuts), (pg.eligibility_traces, discounts)]:
+        compiled = jax.jit(jax.vmap(function)).lower(rewards, other).compile()
+        assert "xla_cpu_small_call" in compiled.as_text()
 
 
 def test_under_shard_map():
