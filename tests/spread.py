@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 if len(sys.argv) == 4:
-    jax.distributed.initialize(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    address, count, rank = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    jax.distributed.initialize(address, count, rank, coordinator_bind_address=address)
 
 import pgjax as pg
 

@@ -9,8 +9,8 @@ import numpy as np
 from pgjax.plot import style
 
 
-def comparison(study: Any, axes: Any = None) -> Any:
-    """A study's bias, variance and mean squared error on three `axes`; returns the figure.
+def comparison(study: Any, ax: Any = None) -> Any:
+    """A study's bias, variance and mean squared error on three axes `ax`; returns the figure.
 
     Points are sampled, with two standard errors, and bars exact. A stack shows medians. A study
     without an exact gradient has only the variance, on one axis.
@@ -24,7 +24,7 @@ def comparison(study: Any, axes: Any = None) -> Any:
         bias = "bias / ‖∇J‖" if is_relative else "bias"
         labels = {"bias": bias, **labels, "mse": "mean squared error"}
     height = 1.7 + len(names) * (0.2 + 0.14 * len(critics))
-    made = style.axes(axes, len(labels), (2.2 + 2.9 * len(labels), height), sharey=True)
+    made = style.axes(ax, len(labels), (2.2 + 2.9 * len(labels), height), sharey=True)
     panels = list(made) if len(labels) > 1 else [made]
     for panel, (field, label) in zip(panels, labels.items(), strict=True):
         scale = results[0].gradient_norm if field == "bias" and is_relative else 1
@@ -39,7 +39,7 @@ def comparison(study: Any, axes: Any = None) -> Any:
         panel.tick_params(labelleft=panel is panels[0])
         panel.grid(axis="x", alpha=0.25)
     figure = panels[0].figure
-    if axes is None:
+    if ax is None:
         figure.suptitle(style.literal(study.title, 40 * len(panels) + 10), fontsize="medium")
         entries = panels[0].get_legend_handles_labels()
         figure.legend(*entries, loc="outside lower center", ncols=2, frameon=False)
@@ -48,7 +48,7 @@ def comparison(study: Any, axes: Any = None) -> Any:
     return figure
 
 
-def gradient_cloud(samples: Mapping[str, Any], gradient: Any, axes: Any = None) -> Any:
+def gradient_cloud(samples: Mapping[str, Any], gradient: Any, ax: Any = None) -> Any:
     """Sampled gradients around the exact one; returns the axes.
 
     `samples` holds, by name, estimates with a leading axis of seeds, as `vmap(estimate)` gives.
@@ -67,7 +67,7 @@ def gradient_cloud(samples: Mapping[str, Any], gradient: Any, axes: Any = None) 
     pooled = np.concatenate(list(clouds.values()))
     across = np.linalg.svd(pooled - np.outer(pooled @ along, along), full_matrices=False)[2][0]
     across = across - (across @ along) * along
-    panel = style.axes(axes)
+    panel = style.axes(ax)
     for index, (name, cloud) in enumerate(clouds.items()):
         look = {"color": style.COLOURS[index % 8], "marker": style.MARKERS[index % 8]}
         x, y = cloud @ along, cloud @ across

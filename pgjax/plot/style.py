@@ -30,5 +30,5 @@ def axes(given: Any, count: int = 1, size: tuple[float, float] = (6.4, 4.0), **o
 
 
 def literal(text: str, width: int = 32) -> str:
-    """A user's text as a label of at most `width` columns, which matplotlib must not read as mathematics."""
+    """A user's text as a label, wrapped, which matplotlib must not read as mathematics."""
     return textwrap.fill(reports.printable(text), width).replace("$", r"\$")

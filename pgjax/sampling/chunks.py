@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pgjax import devices, stats
+from pgjax.sampling.blocks import Sampler
 from pgjax.sampling.groups import Groups, Layout, in_parameters, merge_groups, run_groups
-from pgjax.sampling.samplers import Sampler
 from pgjax.struct import PyTree
 
 MOST_SEEDS = 1 << 31

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from pgjax import stats
-from pgjax.sampling.samplers import Sampler
+from pgjax.sampling.blocks import Sampler
 
 
 class Groups(NamedTuple):

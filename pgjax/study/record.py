@@ -114,9 +114,9 @@ class Study(Mapping[Name, Result]):
         }
         return reports.as_json(data, path)
 
-    def plot(self, axes: Any = None) -> Any:
+    def plot(self, ax: Any = None) -> Any:
         """Bias, variance and mean squared error on three axes; returns the figure."""
-        return comparison(self, axes)
+        return comparison(self, ax)
 
     @property
     def title(self) -> str:

@@ -13,7 +13,8 @@ from pgjax.envs.finite import FiniteMDP
 from pgjax.exact import values
 from pgjax.exact.variance import stationary_start
 from pgjax.sampling import chunks, inputs
-from pgjax.sampling.samplers import Sampler, make_sampler
+from pgjax.sampling.blocks import Sampler
+from pgjax.sampling.samplers import make_sampler
 from pgjax.struct import PyTree
 from pgjax.study.plan import Job, Problem
 from pgjax.study.reference import Depth, Reference, exact_figures, reference
