@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pgjax import checks, draws
+from pgjax.linalg.products import is_first_largest, total
 from pgjax.struct import Struct, static
 
 
@@ -32,6 +33,9 @@ class Categorical(Struct):
     weights: jax.Array
     logarithmic: bool = static()
 
+    # The axis of the actions in `probs` and `gradient_of_mean`, which a batched kernel moves.
+    _axis = -1
+
     def __init__(self, logits: Any = None, *, probs: Any = None) -> None:
         if (logits is None) == (probs is None):
             raise ValueError("Categorical takes one of logits and probs.")
@@ -52,8 +56,7 @@ class Categorical(Struct):
         if self.logarithmic:
             shifted, others = self._shifted()
             return jnp.exp(shifted) / (1 + others)
-        valid = (self.weights >= 0).all(-1, keepdims=True)
-        return self.weights / jnp.where(valid, self.weights.sum(-1, keepdims=True), jnp.nan)
+        return self.weights / self._sum(jnp.where(self.weights >= 0, self.weights, jnp.nan))
 
     @property
     def logits(self) -> jax.Array:
@@ -96,21 +99,37 @@ class Categorical(Struct):
 
     def kl_divergence(self, other: "Categorical") -> jax.Array:
         """KL(self ‖ other) = Σ π ln(π / π′) [...]."""
+        _require_kind(other, Categorical)
+        _require_last_axis(other.weights, "second", self.weights)
         mine, theirs = self.logits, other.logits
         both = (mine != -jnp.inf) & (theirs != -jnp.inf)
         ratio = jnp.where(both, mine, 0) - jnp.where(both, theirs, 0)
         unsupported = ((mine != -jnp.inf) & ~both).any(-1)
         return jnp.where(unsupported, jnp.inf, jnp.sum(self.probs * ratio, axis=-1))
 
+    def centred(self, values: jax.Array) -> jax.Array:
+        """`values` [..., A] less their mean, accurate even for an almost certain action."""
+        is_top = is_first_largest(self.weights, self._axis)
+        gaps = jnp.where(is_top, 0, values - self._sum(jnp.where(is_top, values, 0)))
+        return gaps - self._sum(self.probs * gaps)
+
+    def gradient_of_mean(self, values: jax.Array) -> jax.Array:
+        """The gradient of Σ π · `values` in this distribution's logits or probs [..., A]."""
+        factor = self.probs if self.logarithmic else 1 / self._sum(self.weights)
+        return factor * self.centred(values)
+
     def _shifted(self) -> tuple[jax.Array, jax.Array]:
         """The logits less their largest, and Σ exp of all but that one."""
-        is_top = jnp.argmax(self.weights, -1, keepdims=True) == jnp.arange(self.num_actions)
-        top = jnp.where(is_top, self.weights, 0).sum(-1, keepdims=True)
+        is_top = is_first_largest(self.weights, self._axis)
+        top = self._sum(jnp.where(is_top, self.weights, 0))
         # With a constant 0 at the top, its derivative is minus the sum of the others', where the
         # usual 1 − π would cancel.
         at_top = jnp.where(jnp.isfinite(top), jnp.zeros_like(top), jnp.nan)
         shifted = jnp.where(is_top, at_top, self.weights - top)
-        return shifted, jnp.where(is_top, 0, jnp.exp(shifted)).sum(-1, keepdims=True)
+        return shifted, self._sum(jnp.where(is_top, 0, jnp.exp(shifted)))
+
+    def _sum(self, x: jax.Array) -> jax.Array:
+        return jnp.expand_dims(total(x, self._axis), self._axis)
 
     def _check_values(self) -> None:
         if not checks.is_concrete(self.weights):
@@ -137,6 +156,7 @@ class Normal(Struct):
     def __init__(self, mean: Any, std: Any) -> None:
         mean, std = checks.as_float(mean, "mean"), checks.as_float(std, "std")
         checks.require(checks.as_numbers(std, "std") >= 0, "std", "must not be negative or NaN.")
+        checks.require(abs(checks.as_numbers(mean, "mean")) < math.inf, "mean", "is not finite.")
         mean, std = jnp.broadcast_arrays(mean, std)
         vars(self).update(mean=mean, std=std)
 
@@ -146,7 +166,10 @@ class Normal(Struct):
 
     def log_prob(self, action: ArrayLike) -> jax.Array:
         """ln N(action; mean, std²) [...]."""
-        z = (checks.as_float(action, "action") - self.mean) / self.std
+        action = checks.as_float(action, "action")
+        if self.mean.ndim:
+            _require_last_axis(action, "action", self.mean)
+        z = (action - self.mean) / self.std
         return self._total(-0.5 * z**2 - jnp.log(self.std) - 0.5 * math.log(2 * math.pi))
 
     def entropy(self) -> jax.Array:
@@ -155,6 +178,8 @@ class Normal(Struct):
 
     def kl_divergence(self, other: "Normal") -> jax.Array:
         """KL(self ‖ other) [...]."""
+        _require_kind(other, Normal)
+        _require_last_axis(other.mean, "second", self.mean)
         log_ratio = 2 * jnp.log(self.std / other.std)
         shift = (self.mean - other.mean) / other.std
         return self._total(0.5 * (jnp.expm1(log_ratio) - log_ratio + shift**2))
@@ -189,3 +214,19 @@ def kl_divergence(first: Any, second: Any) -> jax.Array:
 
 def _or_logits(distribution: Any) -> Any:
     return distribution if hasattr(distribution, "log_prob") else Categorical(distribution)
+
+
+def _require_kind(second: Any, kind: type) -> None:
+    if not isinstance(second, kind):
+        raise ValueError(
+            f"second must be a pg.{kind.__name__}, like first, but got {type(second).__name__}."
+        )
+
+
+def _require_last_axis(array: jax.Array, name: str, like: jax.Array) -> None:
+    # A scalar stands for a vector of one entry.
+    if (array.shape[-1:] or (1,)) != (like.shape[-1:] or (1,)):
+        raise ValueError(
+            f"{name} has shape {array.shape}, but its last axis must match that of the "
+            f"distribution, of shape {like.shape}."
+        )

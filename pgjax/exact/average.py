@@ -8,25 +8,39 @@ from jax import lax
 
 from pgjax.exact import totals
 from pgjax.exact.bellman import Bellman, Evaluation
+from pgjax.exact.solvers import Totals
 from pgjax.linalg import graph, systems
 from pgjax.linalg.chain import Chain
+from pgjax.linalg.compensated import constant
 
 
-def evaluate_average(
-    bellman: Bellman, probs: jax.Array, initial: jax.Array
-) -> tuple[Evaluation, jax.Array]:
-    """The evaluation from `initial`, and how much each action changes the gain to come [S, A]."""
-    chain = bellman.chain.mix(probs)
-    classes = _Classes.of(chain)
-    absorbed = jnp.where(classes.is_head, classes.solver.solve_transposed(initial), 0)
+class LongRun(NamedTuple):
+    """An evaluation, and the two terms of its gain's derivative.
+
+    Attributes:
+        within: the differential values, under the limiting distribution.
+        between: the gain from each state, how each action changes it, and the expected visits to
+            states whose class is still undecided.
+    """
+
+    evaluation: Evaluation
+    within: Totals
+    between: Totals
+
+
+def long_run(bellman: Bellman, probs: jax.Array, initial: jax.Array) -> LongRun:
+    """The gain from `initial`, the differential values and the limiting distribution."""
+    classes = _Classes.of(bellman.chain.mix(probs))
+    heads, visits = classes.heads, classes.solver.solve_transposed(initial)
+    absorbed = jnp.where(classes.is_head, visits, 0)
     absorbed /= absorbed.sum()
 
     # The gain in two parts, so that a large constant in the rewards costs no digits.
-    rough = lax.stop_gradient(classes.mean((probs * (bellman.rewards + bellman.extra)).sum(1)))
-    rewards = bellman.rewards - rough[classes.heads, None]
+    rough = constant(classes.mean((probs * (bellman.rewards + bellman.extra)).sum(1)))
+    rewards = bellman.rewards - rough[heads, None]
     rest = classes.mean((probs * (rewards + bellman.extra)).sum(1))
-    remainder = rest[classes.heads] + classes.mixture(rough, rest)
-    relative = Bellman(bellman.chain, rewards, bellman.extra - remainder[:, None])
+    gains = rough[heads], rest[heads] + classes.mixture(rough, rest)
+    relative = Bellman(bellman.chain, rewards, bellman.extra - gains[1][:, None])
     found = totals.solve(relative, probs, initial, classes.is_head)
 
     # An excursion's relative reward is 0. Adding it changes no value, but the derivative then
@@ -36,19 +50,18 @@ def evaluate_average(
     gain = likeliest + (absorbed * ((rough - likeliest) + (rest + excursion))).sum()
 
     offsets = classes.mean(found.values)
-    own, mixed = offsets[classes.heads], classes.mixture(offsets)
+    own, mixed = offsets[heads], classes.mixture(offsets)
     values = (found.coarse - own) + (found.fine - mixed)
-    reached = jnp.where(initial > 0, classes.heads, classes.heads[jnp.argmax(initial)])
-    evaluation = Evaluation(
-        gain,
-        values,
-        relative.q_values(values),
-        found.advantages - bellman.chain.drift(own, mixed),
-        absorbed[classes.heads] * classes.stationary,
-        jnp.array(True),
-        (classes.is_certain | (initial == 0)).all() & (reached == reached[0]).all(),
+    advantages = found.advantages - bellman.chain.drift(own, mixed)
+    limit = absorbed[heads] * classes.stationary
+    is_first_class = classes.is_certain & (heads == heads[jnp.argmax(initial)])
+    flags = jnp.array(True), (is_first_class | (initial == 0)).all()
+    undecided = jnp.where(classes.is_certain, 0, visits)
+    return LongRun(
+        Evaluation(gain, values, relative.q_values(values), advantages, limit, *flags),
+        found._replace(occupancy=limit),
+        Totals(gains[0] + gains[1], *gains, bellman.chain.drift(*gains), undecided),
     )
-    return evaluation, bellman.chain.drift(rough[classes.heads], remainder)
 
 
 class _Classes(NamedTuple):
@@ -77,5 +90,8 @@ class _Classes(NamedTuple):
         return jax.ops.segment_sum(self.stationary * x, self.heads, len(x))
 
     def mixture(self, *parts: jax.Array) -> jax.Array:
-        """Σ `parts` [S] at the head that each state ends in, less that at its own: the mean."""
-        return self.solver.solve(self.solver.chain.drift(*(x[self.heads] for x in parts)))
+        """The mean of Σ `parts` [S] at the head where each state ends up, less that at its own."""
+        drift = self.solver.chain.drift(*(x[self.heads] for x in parts))
+        # Exact zeros: a slowly mixing class would magnify rounding here, in derivatives too.
+        mixed = self.solver.solve(jnp.where(self.is_certain, 0, drift))
+        return jnp.where(self.is_certain, 0, mixed)

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pgjax.criteria import Average
+from pgjax.criteria import Average, Discounted
 from pgjax.distributions import Categorical
 from pgjax.envs.finite import FiniteMDP
 from pgjax.linalg.chain import Chain
 from pgjax.linalg.compensated import minus_product, split_mean
+from pgjax.linalg.products import total
 
 
 class Bellman(NamedTuple):
@@ -80,19 +81,11 @@ def action_chain(mdp: FiniteMDP) -> Chain:
     criterion, weights = mdp.criterion, mdp.probs
     ends = jnp.zeros(mdp.action_mask.shape, weights.dtype)
     if mdp.terminated is not None:
-        ends = jnp.where(mdp.terminated, weights, 0).sum(-1)
+        ends = total(jnp.where(mdp.terminated, weights, 0))
         weights = jnp.where(mdp.terminated, 0, weights)
     if not isinstance(criterion, Average):
         leak = criterion.one_minus_gamma + criterion.gamma * ends
-        return Chain(criterion.gamma * weights, mdp.successors, leak)
+        discount = criterion.gamma if isinstance(criterion, Discounted) else None
+        return Chain(weights, mdp.successors, leak, discount=discount)
     restart = () if mdp.terminated is None else (ends, mdp.initial)
     return Chain(weights, mdp.successors, jnp.zeros_like(ends), *restart)
-
-
-def centred(advantages: jax.Array, probs: jax.Array) -> jax.Array:
-    """`advantages` [..., A] with a mean of 0 under `probs`, even for an almost certain action."""
-    is_top = jnp.argmax(probs, -1, keepdims=True) == jnp.arange(probs.shape[-1])
-    gaps = jnp.where(
-        is_top, 0, advantages - jnp.where(is_top, advantages, 0).sum(-1, keepdims=True)
-    )
-    return gaps - (probs * gaps).sum(-1, keepdims=True)

@@ -20,6 +20,7 @@ from pgjax.exact.evaluation import (
 )
 from pgjax.linalg import graph
 from pgjax.linalg.chain import Chain
+from pgjax.linalg.compensated import constant
 
 # An improvement this large, relative to the steps between values, cannot be rounding.
 SURELY_BETTER = 1e-3
@@ -106,8 +107,7 @@ def _backward_induction(mdp: FiniteMDP, weight: Any) -> tuple[jax.Array, jax.Arr
     bellman = Bellman.of(mdp)
 
     def earlier(later: horizon.Values, _: None) -> tuple[horizon.Values, tuple[jax.Array, ...]]:
-        rough = _greedy(bellman.q_values(sum(later)), mdp.action_mask, weight)[0]
-        rough = lax.stop_gradient(rough)
+        rough = constant(_greedy(bellman.q_values(sum(later)), mdp.action_mask, weight)[0])
         fine, logits = _greedy(horizon.backup(bellman, later, rough), mdp.action_mask, weight)
         return (rough, fine), (rough + fine, logits)
 

@@ -9,7 +9,7 @@ from pgjax.criteria import Average, Criterion, Discounted
 from pgjax.distributions import Categorical
 from pgjax.envs.finite import FiniteMDP
 from pgjax.exact import average, horizon, totals
-from pgjax.exact.bellman import Bellman, Evaluation, centred
+from pgjax.exact.bellman import Bellman, Evaluation
 from pgjax.linalg import graph
 from pgjax.struct import PyTree
 
@@ -21,7 +21,7 @@ def evaluate_table(policy: Categorical, mdp: FiniteMDP, weight: jax.Array | None
     endless = endless_states(bellman, probs, mdp.criterion)
     found = solve_policy(bellman, probs, mdp, endless)[0]
     q_values = jnp.where(mdp.action_mask, found.q_values, found.values[..., None])
-    advantages = jnp.where(mdp.action_mask, centred(found.advantages, probs), 0)
+    advantages = jnp.where(mdp.action_mask, policy.centred(found.advantages), 0)
     values, solved = found.values, jnp.isfinite(found.objective + found.occupancy.max())
     if endless is not None:
         solved &= ~(endless & (mdp.initial > 0)).any()
@@ -37,11 +37,11 @@ def solve_policy(
 ) -> tuple[Evaluation, jax.Array | None]:
     """The raw evaluation, with 0 at `endless` states; for average reward, also E[Δ gain] [S, A]."""
     if isinstance(mdp.criterion, Average):
-        return average.evaluate_average(bellman, probs, mdp.initial)
+        evaluation, _, between = average.long_run(bellman, probs, mdp.initial)
+        return evaluation, between.advantages
     if mdp.criterion.horizon:
         return horizon.evaluate_steps(bellman, probs, mdp.initial, mdp.criterion.horizon), None
-    held = jnp.zeros(mdp.num_states, bool) if endless is None else endless
-    values, _, _, advantages, occupancy = totals.solve(bellman, probs, mdp.initial, held)
+    values, _, _, advantages, occupancy = totals.solve(bellman, probs, mdp.initial, endless)
     objective, yes = (mdp.initial * values).sum(), jnp.array(True)
     tables = values, bellman.q_values(values), advantages, occupancy
     return Evaluation(objective, *tables, yes, yes), None

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pgjax.exact.bellman import Bellman, Evaluation
-from pgjax.linalg.compensated import two_sum
+from pgjax.linalg.compensated import constant, two_sum
 
 Values = tuple[jax.Array, jax.Array]
 
@@ -27,7 +27,7 @@ def evaluate_steps(
     rewards = (probs * (bellman.rewards + bellman.extra)).sum(1)
 
     def earlier(later: Values, _: None) -> tuple[Values, tuple[jax.Array, ...]]:
-        rough = lax.stop_gradient(rewards + chain.step(sum(later)))
+        rough = constant(rewards + chain.step(sum(later)))
         excess = backup(bellman, later, rough)
         fine = (probs * excess).sum(1)
         return (rough, fine), (rough + fine, bellman.q_values(sum(later)), excess - fine[:, None])

@@ -17,8 +17,8 @@ NEVER_ENDS = (
     "Mark where episodes end, set a horizon, or use Discounted or Average."
 )
 OUT_OF_RANGE = (
-    "its values overflow, or it mixes too slowly for the iterative solver. Enable jax_enable_x64, "
-    "or discount more."
+    "its values overflow, γ is too near 1 for the precision, or it mixes too slowly for the "
+    "iterative solver. Enable jax_enable_x64, or discount more."
 )
 
 

@@ -1,85 +1,30 @@
 """The total reward until the chain leaks: the Bellman solve behind every unlimited horizon.
 
-`solve` finds values, advantages and occupancy by whatever means keep them accurate. Derivatives
+The solvers find values, advantages and occupancy by whatever means keep them accurate. Derivatives
 do not pass through those means: they come from differentiating the Bellman equation.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pgjax.exact import solvers
 from pgjax.exact.bellman import Bellman
+from pgjax.exact.solvers import Totals
 from pgjax.linalg import systems
 
 
-class Totals(NamedTuple):
-    """Values [S], again as an unevaluated sum `coarse` + `fine`, advantages and occupancy."""
-
-    values: jax.Array
-    coarse: jax.Array
-    fine: jax.Array
-    advantages: jax.Array
-    occupancy: jax.Array
-
-
 @jax.custom_jvp
-def solve(bellman: Bellman, probs: jax.Array, initial: jax.Array, held: jax.Array) -> Totals:
+def solve(bellman: Bellman, probs: jax.Array, initial: jax.Array, held: jax.Array | None) -> Totals:
     """Evaluate the policy `probs` [S, A], with the value fixed at 0 in the `held` states [S].
 
-    Every state must lead to a leak or to a held state.
+    Every state must lead to a leak or to a held state. With `held` None, every row must leak.
     """
-    zeros = jnp.zeros_like(initial)
-
-    def attempt(state: _Search) -> _Search:
-        found, first_guess, visits = _refined(state.bellman, probs, initial, state.held)
-        is_first = (state.held == held).all()
-        occupancy = jnp.where(is_first, found.occupancy, state.totals.occupancy)
-        coarse = jnp.where(is_first, found.coarse, state.removed)
-        fine = jnp.where(is_first, found.fine, found.values)
-        # In a trap, a set that is left once in about 1/ε steps, refinement cannot resolve the
-        # differences between values. But one value is accurate as it is: fix it, take it out of
-        # the rewards by shaping, and what remains is a problem without that trap.
-        anchor = jnp.argmax(visits)
-        level = first_guess[anchor]
-        shared = jnp.where(abs(first_guess - level) <= abs(level) / 2, level, 0)
-        return _Search(
-            Bellman(bellman.chain, state.bellman.advantages(shared, zeros), 0 * bellman.extra),
-            state.held.at[anchor].set(True),
-            state.removed + shared,
-            Totals(coarse + fine, coarse, fine, found.advantages, occupancy),
-            (visits[anchor] * jnp.finfo(visits.dtype).eps > 0.02) & ~state.held[anchor],
-        )
-
-    nothing = Totals(zeros, zeros, zeros, jnp.zeros_like(probs), zeros)
-    start = _Search(bellman, held, zeros, nothing, jnp.array(True))
-    return lax.while_loop(lambda state: state.trapped, attempt, start).totals
-
-
-class _Search(NamedTuple):
-    bellman: Bellman
-    held: jax.Array
-    removed: jax.Array
-    totals: Totals
-    trapped: jax.Array
-
-
-def _refined(
-    bellman: Bellman, probs: jax.Array, initial: jax.Array, held: jax.Array
-) -> tuple[Totals, jax.Array, jax.Array]:
-    """One solve and one refinement; also the unrefined values, and visits from a uniform start."""
-    chain = bellman.chain.mix(probs).holding(held)
-    method = systems.prepare(chain)
-
-    def mean(table: jax.Array) -> jax.Array:
-        return jnp.where(held, 0, (probs * table).sum(1))
-
-    coarse = method.solve(mean(bellman.rewards + bellman.extra))
-    fine = method.solve(mean(bellman.surplus(coarse, 0 * coarse)) + chain.drift(coarse))
-    advantages, occupancy = bellman.advantages(coarse, fine), method.solve_transposed(initial)
-    totals = Totals(coarse + fine, coarse, fine, advantages, occupancy)
-    return totals, coarse, method.solve_transposed(jnp.full_like(initial, 1 / len(initial)))
+    if held is None:
+        return solvers.discounted(bellman, probs, initial)
+    return solvers.undiscounted(bellman, probs, initial, held)
 
 
 @solve.defjvp
@@ -91,7 +36,10 @@ def _solve_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Tot
     d_direct = jax.jvp(
         lambda bellman: bellman.advantages(totals.coarse, totals.fine), (bellman,), (d_bellman,)
     )[1]
-    d_residual = jnp.where(held, 0, (d_probs * totals.advantages + probs * d_direct).sum(1))
+    d_residual = (d_probs * totals.advantages + probs * d_direct).sum(1)
+    if held is not None:
+        # A product, since `where` would turn the NaN of a failed solve into a gradient of 0.
+        d_residual *= ~held
     solver = systems.Solver.of(bellman.chain.mix(probs).holding(held))
     leak, occupancy = solver.chain.leak, lax.stop_gradient(totals.occupancy)
     # Differences are taken after removing the change that all values share, which may be huge.

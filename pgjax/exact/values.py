@@ -12,6 +12,7 @@ from pgjax.exact import lqr
 from pgjax.exact.bellman import Evaluation
 from pgjax.exact.evaluation import evaluate_table
 from pgjax.exact.inputs import as_weight, is_lqr, require_solved
+from pgjax.exact.theorem import objective_of_table
 from pgjax.policies import Policy
 from pgjax.struct import PyTree
 
@@ -74,7 +75,7 @@ def _evaluate(params: PyTree, policy: Policy, mdp: FiniteMDP, weight: Any) -> Ev
 
 @jax.jit
 def _objective(params: PyTree, policy: Policy, mdp: FiniteMDP, weight: Any) -> jax.Array:
-    return evaluate_table(mdp.action_distribution(params, policy), mdp, weight).objective
+    return objective_of_table(mdp.action_distribution(params, policy), mdp, weight)
 
 
 _gradient = jax.jit(jax.grad(_objective))

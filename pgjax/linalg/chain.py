@@ -1,9 +1,11 @@
 """A non-negative matrix M, held as weights over outcomes and the leak of each row."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from pgjax.linalg.products import SHORT_AXIS, sum_of_products, total
 
 
 class Chain(NamedTuple):
@@ -20,6 +22,8 @@ class Chain(NamedTuple):
         leak: [S] or [S, A].
         restart: None, or the weight with which each row jumps to `target`, shaped like `leak`.
         target: None, or a distribution [S].
+        discount: None, or a scalar that multiplies the weights of rows [S, A, K], which saves a
+            copy of them. `mix` multiplies it in.
     """
 
     weights: jax.Array
@@ -27,6 +31,7 @@ class Chain(NamedTuple):
     leak: jax.Array
     restart: jax.Array | None = None
     target: jax.Array | None = None
+    discount: jax.Array | None = None
 
     @property
     def size(self) -> int:
@@ -44,24 +49,32 @@ class Chain(NamedTuple):
 
     def step(self, x: jax.Array) -> jax.Array:
         """M x, for x [S]."""
-        moved = (self.weights * self.at_successors(x)).sum(-1)
+        moved = self._row_sums(self.at_successors(x))
         return moved if self.restart is None else moved + self.restart * (self.target * x).sum()
 
     def push(self, y: jax.Array) -> jax.Array:
         """Mᵀ y, for y shaped like the leak."""
-        return jax.linear_transpose(self.step, jnp.zeros(self.size, y.dtype))(y)[0]
+        moved = self.arrivals(self.weights * self._discounted(y)[..., None])
+        return moved if self.restart is None else moved + self.target * (self.restart * y).sum()
+
+    def arrivals(self, flows: jax.Array) -> jax.Array:
+        """The sum [S] at each successor of `flows`, which are shaped like the weights."""
+        if self.successors is None:
+            return flows.reshape(-1, self.size).sum(0)
+        empty = jnp.zeros(self.size, flows.dtype).at[self.successors.ravel()]
+        return empty.add(flows.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
 
     def drift(self, *parts: jax.Array) -> jax.Array:
         """Σ M[s, s′] (x[s′] − x[s]), where x [S] is the sum of `parts`, which is never formed."""
         changes = sum(self.at_successors(x) - self.per_row(x)[..., None] for x in parts)
-        total = (self.weights * changes).sum(-1)
+        mean = self._row_sums(changes)
         if self.restart is None or self.target is None:
-            return total
+            return mean
         for x in parts:
             rough = (self.target * x).sum()
             remainder = (self.target * (x - rough)).sum()
-            total += self.restart * ((rough - self.per_row(x)) + remainder)
-        return total
+            mean += self.restart * ((rough - self.per_row(x)) + remainder)
+        return mean
 
     def apply(self, x: jax.Array) -> jax.Array:
         """(I − M) x, for x [S]."""
@@ -69,11 +82,17 @@ class Chain(NamedTuple):
 
     def mix(self, probs: jax.Array) -> "Chain":
         """One row per state: the mean of its rows under `probs` [S, A]."""
-        weights, successors = probs[..., None] * self.weights, self.successors
+        shares, successors = self._discounted(probs)[..., None], self.successors
+        if successors is not None:
+            weights = (shares * self.weights).reshape(self.size, -1)
+        elif probs.shape[1] <= SHORT_AXIS:
+            weights = sum_of_products(shares, self.weights, 1)
+        else:
+            weights = (shares * self.weights).sum(1)
         return Chain(
-            weights.sum(1) if successors is None else weights.reshape(self.size, -1),
+            weights,
             None if successors is None else successors.reshape(self.size, -1),
-            (probs * self.leak).sum(1),
+            total(probs * self.leak, 1),
             None if self.restart is None else (probs * self.restart).sum(1),
             self.target,
         )
@@ -97,3 +116,12 @@ class Chain(NamedTuple):
             empty = jnp.zeros((self.size, self.size), matrix.dtype)
             matrix = empty.at[rows, self.successors].add(matrix, mode="promise_in_bounds")
         return matrix if self.restart is None else matrix + self.restart[:, None] * self.target
+
+    def _row_sums(self, x: Any) -> jax.Array:
+        """Σ weights · x over the outcomes."""
+        if self.weights.shape[-1] <= 4:
+            return self._discounted(sum_of_products(self.weights, x, -1))
+        return self._discounted((self.weights * x).sum(-1))
+
+    def _discounted(self, x: jax.Array) -> jax.Array:
+        return x if self.discount is None else self.discount * x

@@ -6,12 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pgjax.linalg.products import stored, total
+
+
+def constant(x: jax.Array) -> jax.Array:
+    """x as the leading part of a sum: without derivatives, and rounded once for all its readers.
+
+    XLA would compute it anew inside each reader, with or without fused multiply-adds.
+    """
+    return stored(lax.stop_gradient(x))
+
 
 def two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """a + b rounded, and the rounding error."""
-    total = a + b
-    from_b = total - a
-    return total, lax.stop_gradient((a - (total - from_b)) + (b - from_b))
+    rounded = a + b
+    from_b = rounded - a
+    return rounded, lax.stop_gradient((a - (rounded - from_b)) + (b - from_b))
 
 
 def minus_product(c: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -22,8 +32,8 @@ def minus_product(c: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
 
 def split_mean(probs: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Σ probs·x over the last axis, as a constant and a remainder. `probs` sum to 1."""
-    rough = lax.stop_gradient((probs * x).sum(-1))
-    return rough, (probs * (x - rough[..., None])).sum(-1)
+    rough = constant(total(probs * x))
+    return rough, total(probs * (x - rough[..., None]))
 
 
 def shortfall(probs: Any) -> Any:

@@ -11,88 +11,138 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-BLOCK = 16
+from pgjax.linalg.batching import batch_last
+from pgjax.linalg.products import dot, stored, times, transposed_times
+
+LEAF = 16
+MAX_INVERTED = 48
+NUM_PANELS = 4
 
 
 class Inverse(NamedTuple):
-    """(I − M)⁻¹ = upper · diag(scale) · lower, with unit triangular factors.
+    """(I − M)⁻¹ = leftᵀ · diag(scale) · right, where both are unit lower triangular.
 
     The product is never formed. Its entries can be huge and nearly equal, and their rounding would
     swamp the differences between the entries of a solution.
     """
 
-    upper: jax.Array
+    left: jax.Array
     scale: jax.Array
-    lower: jax.Array
+    right: jax.Array
 
-    def solve(self, b: jax.Array) -> jax.Array:
-        return _dot(self.upper, self.scale * _dot(self.lower, b))
+
+class Panel(NamedTuple):
+    """A block of states: its own inverse, and its weights to and from the later states."""
+
+    inverse: Inverse
+    outgoing: jax.Array
+    incoming: jax.Array
+
+
+class Factors(NamedTuple):
+    """A block LU factorisation of I − M."""
+
+    panels: tuple[Panel, ...]
+    last: Inverse
+
+    def solve(self, b: jax.Array, like: jax.Array | None = None) -> jax.Array:
+        return _substitute(self.panels, self.last, b, False)
 
     def solve_transposed(self, b: jax.Array) -> jax.Array:
-        return _dot(_dot(b, self.upper) * self.scale, self.lower)
+        return _substitute(self.panels, self.last, b, True)
 
 
-def factor(matrix: jax.Array, leak: jax.Array) -> Inverse:
+def factor(matrix: jax.Array, leak: jax.Array) -> Factors:
     """Factorise I − M, from M [S, S] and its leak [S]. It holds NaN if Σ Mᵗ diverges."""
+    size, panels = len(leak), []
+    width = size if size <= MAX_INVERTED else -(-size // (NUM_PANELS * LEAF)) * LEAF
+    while len(leak) > width:
+        inverse = _invert(matrix[:width, :width], leak[:width] + matrix[:width, width:].sum(1))
+        outgoing = dot(inverse.right, matrix[:width, width:])
+        incoming = dot(matrix[width:, :width], inverse.left.T) * inverse.scale
+        matrix = matrix[width:, width:] + dot(incoming, outgoing)
+        leak = leak[width:] + times(incoming, times(inverse.right, leak[:width]))
+        panels.append(Panel(inverse, outgoing, incoming))
+    return Factors(tuple(panels), _invert(matrix, leak))
+
+
+def _substitute(
+    panels: tuple[Panel, ...], last: Inverse, b: jax.Array, transposed: bool
+) -> jax.Array:
+    first, scale, second = panels[0].inverse if panels else last
+    first, second = (first, second) if transposed else (second, first)
+    scale = scale.reshape(-1, *(1,) * (b.ndim - 1))
+    own = times(first, b[: len(scale)])
+    if not panels:
+        return transposed_times(second, scale * own)
+    _, outgoing, incoming = panels[0]
+    passed = transposed_times(outgoing, scale * own) if transposed else times(incoming, own)
+    later = _substitute(panels[1:], last, b[len(scale) :] + passed, transposed)
+    if transposed:
+        own = scale * own + transposed_times(incoming, later)
+    else:
+        own = scale * (own + times(outgoing, later))
+    return jnp.concatenate([transposed_times(second, own), later])
+
+
+def _invert(matrix: jax.Array, leak: jax.Array) -> Inverse:
     size = len(leak)
-    if size <= BLOCK:
-        return _by_states(matrix, leak)
-    extra = -size % BLOCK
+    if size <= LEAF:
+        packed, scale = _by_states(matrix, leak)
+        rows, columns = jnp.arange(size)[:, None], jnp.arange(size)
+        left, right = (jnp.where(rows > columns, x, rows == columns) for x in (packed.T, packed))
+        return Inverse(left, scale, right)
+    width = LEAF if size <= 8 * LEAF else -(-size // (8 * LEAF)) * LEAF
+    extra = -size % width
     padded = jnp.pad(matrix, (0, extra)), jnp.pad(leak, (0, extra), constant_values=1)
-    upper, scale, lower = _by_blocks(*padded)
-    return Inverse(upper[:size, :size], scale[:size], lower[:size, :size])
+    left, scale, right = _by_blocks(*padded, width)
+    return Inverse(left[:size, :size], scale[:size], right[:size, :size])
 
 
-def _by_states(matrix: jax.Array, leak: jax.Array) -> Inverse:
-    index = jnp.arange(len(leak))
+@batch_last
+def _by_states(matrix: jax.Array, leak: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Both triangles in one matrix, and the scale, from M [S, S, ...] and its leak [S, ...]."""
+    size = len(leak)
+    index = jnp.arange(size).reshape(size, *(1,) * (leak.ndim - 1))
 
     def eliminate(state: tuple[jax.Array, jax.Array], k: jax.Array) -> tuple[tuple, jax.Array]:
         matrix, leak = state
-        later = index > k
-        pivot = leak[k] + jnp.where(later, matrix[k], 0).sum()
+        later, own = index > k, index == k
+        row, column, own_leak = (
+            lax.dynamic_index_in_dim(x, k, axis, False, allow_negative_indices=False)
+            for x, axis in ((matrix, 0), (matrix, 1), (leak, 0))
+        )
+        pivot = own_leak + jnp.where(later, row, 0).sum(0)
         scale = 1 / jnp.where(pivot > 0, pivot, jnp.nan)
-        column = jnp.where(index == k, 0, matrix[:, k] * scale)
-        row = jnp.where(index == k, 0, matrix[k])
-        matrix = jnp.where(later[:, None] | later, matrix + column[:, None] * row, matrix)
-        matrix = jnp.where(later[:, None] & (index == k), column[:, None], matrix)
-        matrix = jnp.where((index == k)[:, None] & later, row * scale, matrix)
-        return (matrix, leak + column * leak[k]), scale
+        column, row = jnp.where(own, 1, column) * scale, jnp.where(own, 1, row)
+        updated = jnp.where(own[:, None] | own, 0, matrix) + column[:, None] * row
+        return (jnp.where(later[:, None] | later, updated, matrix), leak + column * own_leak), scale
 
-    (matrix, _), scale = lax.scan(eliminate, (matrix, leak), index)
-    return _unpack(matrix, scale)
+    (packed, _), scale = lax.scan(eliminate, (matrix, leak), jnp.arange(size))
+    return packed, scale
 
 
-def _by_blocks(matrix: jax.Array, leak: jax.Array) -> Inverse:
+def _by_blocks(matrix: jax.Array, leak: jax.Array, width: int) -> Inverse:
     size = len(leak)
     index = jnp.arange(size)
 
-    def eliminate(state: tuple[jax.Array, jax.Array], start: jax.Array) -> tuple[tuple, tuple]:
+    def eliminate(state: tuple[jax.Array, jax.Array], start: jax.Array) -> tuple[tuple, Inverse]:
         matrix, leak = state
-        later = index >= start + BLOCK
-        rows = lax.dynamic_slice_in_dim(matrix, start, BLOCK, 0)
-        columns = lax.dynamic_slice_in_dim(matrix, start, BLOCK, 1)
-        own_leak = lax.dynamic_slice_in_dim(leak, start, BLOCK)
-        block = _by_states(
-            lax.dynamic_slice_in_dim(rows, start, BLOCK, 1),
-            own_leak + jnp.where(later, rows, 0).sum(1),
+        later = index >= start + width
+        rows = lax.dynamic_slice_in_dim(matrix, start, width, 0)
+        columns = lax.dynamic_slice_in_dim(matrix, start, width, 1).T
+        own_leak = lax.dynamic_slice_in_dim(leak, start, width)
+        own = lax.dynamic_slice_in_dim(rows, start, width, 1)
+        left, scale, right = _invert(own, own_leak + jnp.where(later, rows, 0).sum(1))
+        rows = lax.dynamic_update_slice_in_dim(dot(right, rows), right, start, 1)
+        columns = lax.dynamic_update_slice_in_dim(dot(left, columns), left, start, 1)
+        outside, scaled = (index < start) | later, scale[:, None] * stored(columns)
+        kept = stored((outside[:, None] & outside).astype(matrix.dtype))
+        matrix = kept * matrix + dot(scaled.T, rows)
+        leak += transposed_times(scaled, times(right, own_leak))
+        return (matrix, leak), Inverse(
+            jnp.where(later, 0, columns), scale, jnp.where(later, 0, rows)
         )
-        rows = lax.dynamic_update_slice_in_dim(_dot(block.lower, rows), block.lower, start, 1)
-        columns = lax.dynamic_update_slice_in_dim(_dot(columns, block.upper), block.upper, start, 0)
-        inside = (index >= start) & ~later
-        scaled = columns * block.scale
-        matrix = jnp.where(inside[:, None] | inside, 0, matrix) + _dot(scaled, rows)
-        leak += _dot(scaled, _dot(block.lower, own_leak))
-        done = jnp.where(later, 0, columns.T), block.scale, jnp.where(later, 0, rows)
-        return (matrix, leak), done
 
-    upper, scale, lower = lax.scan(eliminate, (matrix, leak), index[::BLOCK])[1]
-    return Inverse(upper.reshape(size, size).T, scale.reshape(size), lower.reshape(size, size))
-
-
-def _unpack(matrix: jax.Array, scale: jax.Array) -> Inverse:
-    identity = jnp.eye(len(scale), dtype=matrix.dtype)
-    return Inverse(jnp.triu(matrix, 1) + identity, scale, jnp.tril(matrix, -1) + identity)
-
-
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision="highest")
+    left, scale, right = lax.scan(eliminate, (matrix, leak), jnp.arange(0, size, width))[1]
+    return Inverse(left.reshape(size, size), scale.reshape(size), right.reshape(size, size))

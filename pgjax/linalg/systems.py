@@ -7,15 +7,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pgjax.linalg import elimination, graph
+from pgjax.linalg import elimination, graph, sparse
 from pgjax.linalg.chain import Chain
 
-Method = elimination.Inverse
+Method = elimination.Factors | sparse.Sparse
+
+# The most states of an outcome list for which an S × S array is formed.
+MAX_ELIMINATED = 4096
+
+
+def is_iterative(chain: Chain) -> bool:
+    """Whether `chain` is solved by iteration, to a tolerance, and not by elimination."""
+    return chain.successors is not None and chain.size > MAX_ELIMINATED
 
 
 def prepare(chain: Chain) -> Method:
     """What solves with I − M, chosen by size. It carries no derivatives."""
     chain = lax.stop_gradient(chain)
+    if is_iterative(chain):
+        return sparse.Sparse.of(chain)
     return elimination.factor(chain.matrix(), chain.leak)
 
 
@@ -65,5 +75,6 @@ def _implicit(apply: Linear, b: jax.Array, solve: Linear, transposed: Linear) ->
 
 def popularity(chain: Chain) -> jax.Array:
     """Roughly how often each state of a chain without leak is visited [S], from a uniform start."""
-    leak = jnp.full_like(chain.leak, jnp.finfo(chain.leak.dtype).tiny ** 0.8)
+    rate = 0.01 if is_iterative(chain) else jnp.finfo(chain.leak.dtype).tiny ** 0.8
+    leak = jnp.full_like(chain.leak, rate)
     return prepare(chain._replace(leak=leak)).solve_transposed(jnp.ones_like(leak))

@@ -1,0 +1,136 @@
+"""The ways to solve one policy's Bellman equation, and the choice among them. No derivatives."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pgjax import checks
+from pgjax.exact.bellman import Bellman
+from pgjax.linalg import sweeps, systems
+from pgjax.linalg.batching import all_in_batch, in_chunks
+from pgjax.linalg.chain import Chain
+from pgjax.linalg.compensated import constant, two_sum
+from pgjax.linalg.products import total
+
+# The fewest states of a dense chain for which sweeps can beat elimination.
+MIN_SWEPT = 48
+
+
+class Totals(NamedTuple):
+    """Values [S], again as an unevaluated sum `coarse` + `fine`, advantages and occupancy."""
+
+    values: jax.Array
+    coarse: jax.Array
+    fine: jax.Array
+    advantages: jax.Array
+    occupancy: jax.Array
+
+
+def discounted(bellman: Bellman, probs: jax.Array, initial: jax.Array) -> Totals:
+    """For a chain in which every row leaks."""
+    chain = bellman.chain.mix(probs)
+
+    def solve(*arrays: Any) -> tuple[jax.Array, ...]:
+        return refined(*arrays, systems.prepare(arrays[-1]))
+
+    def in_general() -> Totals:
+        chunk = max(2**19 // chain.size**2, 8)
+        coarse, fine, occupancy = in_chunks(solve, chunk)(bellman, probs, initial, None, chain)
+        return Totals(coarse + fine, coarse, fine, bellman.advantages(coarse, fine), occupancy)
+
+    if chain.successors is not None or chain.size < MIN_SWEPT:
+        return in_general()
+    (coarse, fine, occupancy), settled = _by_sweeps(bellman, probs, initial, chain)
+
+    def swept() -> Totals:
+        # `coarse` is constant and `fine` no larger than its differences, so nothing cancels.
+        onward = bellman.chain.step(fine) - (1 - bellman.chain.leak) * fine[:, None]
+        advantages = bellman.surplus(coarse, fine) + onward
+        return Totals(coarse + fine, coarse, fine, advantages, occupancy)
+
+    return lax.cond(all_in_batch(settled), swept, in_general)
+
+
+class _Search(NamedTuple):
+    rewards: jax.Array
+    extra: jax.Array
+    held: jax.Array
+    removed: jax.Array
+    totals: Totals
+    trapped: jax.Array
+
+
+def undiscounted(bellman: Bellman, probs: jax.Array, initial: jax.Array, held: jax.Array) -> Totals:
+    """For a chain that may take very long to leak, or to reach the `held` states [S].
+
+    In a trap, a set that is left once in about 1/ε steps, refinement cannot resolve the differences
+    between values. But one value is accurate as it is. Fix it, take it out of the rewards by
+    shaping, which changes no advantage, and what remains is a problem without that trap.
+    """
+    zeros, mixed = jnp.zeros_like(initial), bellman.chain.mix(probs)
+
+    def attempt(state: _Search) -> _Search:
+        shaped = Bellman(bellman.chain, state.rewards, state.extra)
+        chain = mixed.holding(state.held)
+        method, is_first = systems.prepare(chain), (state.held == held).all()
+        coarse, fine, occupancy = refined(shaped, probs, initial, state.held, chain, method)
+        parts = jnp.where(is_first, coarse, state.removed), jnp.where(is_first, fine, coarse + fine)
+        occupancy = jnp.where(is_first, occupancy, state.totals.occupancy)
+        totals = Totals(parts[0] + parts[1], *parts, shaped.advantages(coarse, fine), occupancy)
+        if systems.is_iterative(chain):
+            return state._replace(totals=totals, trapped=jnp.array(False))
+        visits = method.solve_transposed(jnp.full_like(initial, 1 / len(initial)))
+        anchor = jnp.argmax(visits)
+        level = coarse[anchor]
+        shared = jnp.where(abs(coarse - level) <= abs(level) / 2, level, 0)
+        return _Search(
+            shaped.advantages(shared, zeros),
+            jnp.zeros_like(state.extra),
+            state.held.at[anchor].set(True),
+            state.removed + shared,
+            totals,
+            (visits[anchor] * jnp.finfo(visits.dtype).eps > 0.02) & ~state.held[anchor],
+        )
+
+    nothing = Totals(zeros, zeros, zeros, jnp.zeros_like(probs), zeros)
+    start = _Search(bellman.rewards, bellman.extra, held, zeros, nothing, jnp.array(True))
+    return lax.while_loop(lambda state: state.trapped, attempt, start).totals
+
+
+def _zero_at(held: jax.Array | None, x: jax.Array) -> jax.Array:
+    return x if held is None else jnp.where(held, 0, x)
+
+
+def refined(
+    bellman: Bellman,
+    probs: jax.Array,
+    initial: jax.Array,
+    held: jax.Array | None,
+    chain: Any,
+    method: Any,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The values, the correction that their residual calls for, and the occupancy."""
+    rewards = _zero_at(held, total(probs * (bellman.rewards + bellman.extra), 1))
+    coarse = constant(method.solve(rewards))
+    surplus = _zero_at(held, total(probs * bellman.surplus(coarse, jnp.zeros_like(coarse)), 1))
+    fine = method.solve(surplus + chain.drift(coarse), like=rewards)
+    occupancy = method.solve_transposed(initial)
+    if held is None:
+        # Beyond about 1/ε steps one refinement is not enough, and here nothing looks for traps.
+        fine = checks.nan_unless(occupancy.sum(0) * jnp.finfo(fine.dtype).eps < 1.5, fine)
+    return coarse, fine, occupancy
+
+
+def _by_sweeps(
+    bellman: Bellman, probs: jax.Array, initial: jax.Array, chain: Chain
+) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    matrix, leak = chain.weights, chain.leak
+    occupancy, settled = sweeps.visits(matrix, leak, initial, sweeps.mixes_fast(matrix, leak))
+    rewards = total(probs * (bellman.rewards + bellman.extra), 1)
+    level = jnp.full_like(leak, constant((occupancy * rewards).sum() / (occupancy * leak).sum()))
+    surplus = total(probs * bellman.surplus(level, jnp.zeros_like(level)), 1)
+    (fine, shift), settled = sweeps.deviations(matrix, leak, surplus, occupancy, settled)
+    coarse, rest = two_sum(level, shift)
+    return (coarse, fine + rest, occupancy), settled

@@ -1,0 +1,88 @@
+"""Sums and products in the forms that XLA compiles well for a CPU, all at full precision."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from pgjax.struct import PyTree
+
+SHORT_AXIS = 8
+
+
+def stored(x: PyTree) -> PyTree:
+    """x, computed once and written to memory, not again inside each operation that reads it."""
+    return lax.optimization_barrier(x)
+
+
+def fold(combine: Callable[..., jax.Array], x: jax.Array, axis: int = -1) -> jax.Array:
+    """`combine` over the slices of a short axis, up to 15 times faster than a reduction."""
+    return reduce(combine, (lax.index_in_dim(x, i, axis, False) for i in range(x.shape[axis])))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def total(x: jax.Array, axis: int = -1) -> jax.Array:
+    """`x.sum(axis)`, by `fold` if that axis is short."""
+    return fold(jnp.add, x, axis) if x.shape[axis] <= SHORT_AXIS else x.sum(axis)
+
+
+total.defjvp(lambda axis, primals, tangents: (total(primals[0], axis), tangents[0].sum(axis)))
+
+
+def sum_of_products(a: jax.Array, b: jax.Array, axis: int) -> jax.Array:
+    """`(a * b).sum(axis)` term by term, without storing the product."""
+    return reduce(jnp.add, map(jnp.multiply, jnp.unstack(a, axis=axis), jnp.unstack(b, axis=axis)))
+
+
+def is_first_largest(x: jax.Array, axis: int = -1) -> jax.Array:
+    """True at the `argmax` along `axis`, and False elsewhere."""
+    size, x = x.shape[axis], lax.stop_gradient(x)
+    index = lax.broadcasted_iota(jnp.int32, x.shape, axis % x.ndim)
+    if size > SHORT_AXIS:
+        return jnp.argmax(x, axis, keepdims=True) == index
+    smaller = x < jnp.expand_dims(fold(jnp.maximum, x, axis), axis)
+    return jnp.expand_dims(fold(jnp.minimum, jnp.where(smaller, size, index), axis), axis) == index
+
+
+@custom_vmap
+def times(matrix: jax.Array, x: jax.Array) -> jax.Array:
+    """matrix @ x at full precision, for x [N] or [N, D]. It has no reverse derivative."""
+    return dot(matrix, x) if _suits_dot(matrix, x) else stored((matrix * stored(x)).sum(1))
+
+
+@custom_vmap
+def transposed_times(matrix: jax.Array, x: jax.Array) -> jax.Array:
+    """matrixᵀ @ x, as `times`."""
+    if _suits_dot(matrix, x):
+        return dot(matrix.T, x)
+    return stored((matrix * stored(x)[:, None]).sum(0))
+
+
+def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """a @ b, at full precision on accelerators too."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+def _suits_dot(matrix: jax.Array, x: jax.Array) -> bool:
+    # XLA's CPU product of a large matrix and one vector is up to 40 times slower than a sum.
+    return x.ndim > 1 or max(matrix.shape) <= 16
+
+
+def _gather_vectors(product: Any) -> None:
+    """Make `vmap` over the vector alone one product of matrices."""
+
+    @product.def_vmap
+    def rule(size: int, batched: list[bool], matrix: jax.Array, x: jax.Array) -> Any:
+        if batched[0]:
+            return jax.vmap(product.fun, (0, 0 if batched[1] else None))(matrix, x), True
+        columns = jnp.moveaxis(x, 0, -1)
+        result = product(matrix, columns.reshape(len(columns), -1))
+        return jnp.moveaxis(result.reshape(-1, *columns.shape[1:]), -1, 0), True
+
+
+_gather_vectors(times)
+_gather_vectors(transposed_times)
