@@ -20,7 +20,7 @@ import pgjax as pg
 from pgjax.agents import METHODS, Run
 from pgjax.problems.catalogue import load
 
-SEEDS = 16
+SEEDS = 8
 
 
 class Result(NamedTuple):
@@ -91,12 +91,15 @@ def corridor_curves() -> Iterator[Result]:
 def three_state() -> Iterator[Result]:
     """The methods that fit average reward on the three-state MDP, from 0.294. The best is 0.8."""
     for name, method in METHODS.items():
-        fits = not method.estimator or method.estimator(0.9).fits(pg.Average())
+        fits = not method.estimator or method.estimator(0.9, pg.policies.linear_softmax).fits(
+            pg.Average()
+        )
         if fits and name != "exact_projected":
             # The default rates of a policy that is not a table are those that suit a network.
-            by_rate = method.size == "learning_rate" and method.num_updates <= 1000
-            rate = {"learning_rate": 0.05} if by_rate else {}
-            yield _final(name, _run("three_state", name, **rate), 0.79)
+            options: Any = {"learning_rate": 0.05} if method.size == "learning_rate" else {}
+            if method.num_updates > 100_000:
+                options = {"learning_rate": 0.003, "num_updates": 100_000}
+            yield _final(name, _run("three_state", name, **options), 0.79)
 
 
 def lqr() -> Iterator[Result]:
@@ -106,21 +109,21 @@ def lqr() -> Iterator[Result]:
         yield _final(name, _run("lqr", name), best * 1.0001)
     best = float(pg.exact.optimal(load("noisy_lqr").env).objective)
     for name, options in {
-        "reinforce": {"learning_rate": 0.01, "num_rollouts": 64, "num_updates": 500},
+        "reinforce": {"learning_rate": 0.01, "num_rollouts": 64, "num_updates": 1500},
         "td_lambda_backward_batch": {"learning_rate": 0.01},
         "natural_gradient": {},
-        "td_lambda_backward": {},
+        "td_lambda_backward": {"num_updates": 200_000},
         "spsa": {"learning_rate": 0.01},
     }.items():
-        yield _final(f"{name}, noisy", _run("noisy_lqr", name, 8, **options), best * 1.05)
+        yield _final(f"{name}, noisy", _run("noisy_lqr", name, **options), best * 1.05)
 
 
 def cliff_walking() -> Iterator[Result]:
     """CliffWalking-v1 by natural gradient, from −1072. The optimum is −12.2479."""
     name = "exact_natural_gradient"
     yield _final(name, _run("CliffWalking-v1", name), -12.2480)
-    run = _run("CliffWalking-v1", "natural_gradient", entropy=0.1, num_updates=2000)
-    yield _final("natural_gradient", run, -12.5)
+    options: Any = {"max_kl": 0.01, "damping": 1e-4, "entropy": 0.3, "num_updates": 1000}
+    yield _final("natural_gradient", _run("CliffWalking-v1", "natural_gradient", **options), -12.5)
 
 
 def plateau() -> Iterator[Result]:
@@ -146,13 +149,13 @@ def plateau() -> Iterator[Result]:
 
 def cartpole() -> Iterator[Result]:
     """A flax policy on gymnax's CartPole-v1, from a return of about 22. The most is 500."""
-    for name in ("td_lambda_backward", "natural_gradient"):
-        yield _final(name, _run("CartPole-v1", name), 475)
+    for name, updates in {"td_lambda_backward": 200_000, "natural_gradient": 500}.items():
+        yield _final(name, _run("CartPole-v1", name, num_updates=updates), 475)
 
 
 def pendulum() -> Iterator[Result]:
     """A Gaussian flax policy on gymnax's Pendulum-v1, from a return of about −1,200."""
-    run = _run("Pendulum-v1", "ppo", 8, criterion=pg.Discounted(0.95), discount_weighting=False)
+    run = _run("Pendulum-v1", "ppo", criterion=pg.Discounted(0.95), discount_weighting=False)
     yield _final("ppo", run, -400)
 
 

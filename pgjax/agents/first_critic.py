@@ -1,5 +1,6 @@
 """The critic that an agent starts with: the user's, or one with just the parts that are read."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from pgjax.critics.perceptron import network
 from pgjax.envs.finite import FiniteMDP
 from pgjax.estimators.forms import Estimator, RolloutEstimator
 from pgjax.exact.variance import checked_critic
+from pgjax.policies import linear_gaussian
 from pgjax.struct import PyTree, Struct, static
 from pgjax.trajectories import MissingCriticError
 
@@ -51,6 +53,7 @@ class FirstCritic(Struct):
 def first_critic(critic: Any, estimator: Estimator, task: Task) -> FirstCritic:
     """The user's `critic` once it is known to serve `estimator`, or else the least that does."""
     task = task.first()
+    _require_scores(estimator, task)
     if hasattr(critic, "apply"):
         raise ValueError(
             "critic is a flax module: wrap it with pg.critics.from_flax(key, env, module)."
@@ -76,3 +79,14 @@ def first_critic(critic: Any, estimator: Estimator, task: Task) -> FirstCritic:
             first = first.replace(**{part: True})
         else:
             return first
+
+
+def _require_scores(estimator: Estimator, task: Task) -> None:
+    is_gaussian = task.policy.fn is linear_gaussian.fn and not callable(task.start)
+    if is_gaussian and not isinstance(estimator, RolloutEstimator):
+        checks.require(
+            checks.as_numbers(task.start["log_std"], "log_std") > -math.inf,
+            "params['log_std']",
+            "is −inf, and a deterministic policy has no score. Give it a finite value, or use an "
+            "exact method such as newton.",
+        )

@@ -16,17 +16,20 @@ from pgjax.optim.ascent import fixed_length
 from pgjax.policies import Policy
 from pgjax.struct import PyTree
 
+Maker = Callable[[float, Policy], Estimator]
+
 
 class Method(NamedTuple):
     """A recipe for an agent.
 
-    `estimator` is None for an exact method. `size` names the option that sets the step's size.
+    `estimator(lam, policy)` makes its estimator, and is None for an exact method. `size` names the
+    option that sets the size of a step.
     """
 
     description: str
     num_updates: int
     agent: Callable[..., Agent]
-    estimator: Callable[[float], Estimator] | None = None
+    estimator: Maker | None = None
     options: Mapping[str, Any] = {}
     size: str = "learning_rate"
 
@@ -49,7 +52,7 @@ class Method(NamedTuple):
         options = {**self.options, **options}
         if self.estimator is None:
             return self.agent(params, policy, env, **options)
-        estimator = self.estimator(lam)
+        estimator = self.estimator(lam, policy)
         if isinstance(estimator, LocalEstimator):
             estimator = estimator.replace(discount_weighting=discount_weighting)
         return self.agent(params, policy, env, estimator, **options)
@@ -77,11 +80,16 @@ def _projected(params: PyTree, policy: Policy, env: Environment, **options: Any)
     return exact_gradient(probs, policies.direct, env, **options)
 
 
-def _classic(name: str) -> Callable[[float], Estimator]:
-    return lambda lam: estimators.classic(lam)[name]
+def _classic(name: str) -> Maker:
+    return lambda lam, policy: estimators.classic(lam)[name]
 
 
-_TD_LAMBDA = estimators.td_lambda_backward
+def _differences(make: Callable[[float], Estimator]) -> Maker:
+    # A small change to a logit seldom changes an action, so the two returns would mostly be equal.
+    return lambda lam, policy: make(1.0 if policy.table == "logits" else 0.1)
+
+
+_TD_LAMBDA = _classic("td_lambda_backward")
 _EPISODES, _SEGMENTS = {"num_rollouts": 8}, {"resume": True}
 _EPISODIC = {
     "reinforce": "REINFORCE",
@@ -101,7 +109,7 @@ METHODS: dict[str, Method] = {
         for name, text in _EPISODIC.items()
     },
     **{
-        name: Method(f"{text}, at every step", 200_000, online, _classic(name))
+        name: Method(f"{text}, at every step", 400_000, online, _classic(name))
         for name, text in _CONTINUING.items()
     },
     **{
@@ -124,20 +132,20 @@ METHODS: dict[str, Method] = {
         "max_kl",
     ),
     "natural_actor_critic": Method(
-        "Compatible features, at every step", 200_000, natural_actor_critic, _TD_LAMBDA
+        "Compatible features, at every step", 400_000, natural_actor_critic, _TD_LAMBDA
     ),
     "spsa": Method(
         "Differences along random directions",
         600,
         batch,
-        lambda _: estimators.spsa(1.0),
+        _differences(estimators.spsa),
         {"num_rollouts": 32},
     ),
     "finite_differences": Method(
         "Differences along every coordinate",
         400,
         batch,
-        lambda _: estimators.finite_differences(1.0),
+        _differences(estimators.finite_differences),
         {"num_rollouts": 2},
     ),
     "exact_gradient": Method("Adam on the exact gradient", 500, exact_gradient),
@@ -147,12 +155,7 @@ METHODS: dict[str, Method] = {
         exact_gradient,
         options={"optimizer": fixed_length},
     ),
-    "exact_projected": Method(
-        "Projected ascent on a table of probabilities",
-        500,
-        _projected,
-        options={"optimizer": fixed_length},
-    ),
+    "exact_projected": Method("Projected ascent on a table of probabilities", 500, _projected),
     "exact_natural_gradient": Method(
         "The exact natural gradient, in steps of one KL", 200, exact_natural_gradient, size="max_kl"
     ),

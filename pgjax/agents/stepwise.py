@@ -61,7 +61,7 @@ def online(
         env: any environment, or a stack of finite MDPs.
         estimator: a local one that need not wait for the episode's end; by default TD(0.9).
         optimizer: an optax optimiser, or a function of the learning rate such as `optax.sgd`.
-        learning_rate: for such a function; by default 0.003 for a table of logits, else 0.0005.
+        learning_rate: for such a function; by default 0.001 for a table of logits, else 0.0005.
         entropy: the weight of an entropy bonus.
         critic: the first critic, or a function from a key to it. By default it has the parts that
             the estimator reads: tables on a finite MDP, else small networks.
@@ -72,7 +72,7 @@ def online(
 
     >>> mdp = pg.problems.forest(criterion=pg.Average())
     >>> agent = pg.agents.online(jnp.zeros((3, 2)), pg.policies.softmax, mdp)
-    >>> print(pg.train(jax.random.key(0), agent, num_updates=10_000)["gap"][-1] < 0.1)
+    >>> print(pg.train(jax.random.key(0), agent, num_updates=30_000)["gap"][-1] < 0.1)
     True
     """
     task = Task.of(params, policy, env)
@@ -87,7 +87,7 @@ def online(
     usual, critic_rate = (optax.sgd, 0.1) if first.is_table(task) else (optax.adam, 5e-4)
     settings = _Settings(
         chosen,
-        Ascent.of(optimizer, learning_rate, 3e-3 if policy.table == "logits" else 5e-4),
+        Ascent.of(optimizer, learning_rate, 1e-3 if policy.table == "logits" else 5e-4),
         None if entropy is None else as_amount(entropy, "entropy"),
         first,
         Ascent.of(critic_optimizer or usual, critic_learning_rate, critic_rate, "critic_"),
@@ -103,7 +103,7 @@ def natural_actor_critic(
     env: Environment,
     estimator: LocalEstimator | None = None,
     *,
-    compatible_rate: Any = 0.01,
+    compatible_rate: Any = 0.002,
     optimizer: Optimizer = fixed_length,
     learning_rate: Any = None,
     **options: Any,

@@ -75,7 +75,7 @@ def train(
     every = every if record_every is None else checks.as_count(record_every, "record_every")
     axes, task = population.axes(seeds), population.agent.task
     call = _Call(population, key, None, None, bool(exact and task and truth.is_known(task)))
-    model, layout = _plan(call, tuple(filter(None, axes)), -(-num_updates // every))
+    model, layout, hidden = _plan(call, tuple(filter(None, axes)), -(-num_updates // every))
 
     best = truth.optima([agent] if isinstance(agent, Agent) else agent) if call.exact else None
     runs = layout.arrange(members(axes))
@@ -88,11 +88,11 @@ def train(
         raise ValueError(f"A run can make up to 2³¹ − 2 updates, not {int(made) + num_updates:,}.")
     bounds = made + np.append(np.arange(0, num_updates, every), num_updates).astype(np.int32)
 
-    if checks.is_concrete(runs, carry, call, bounds):
+    if checks.is_concrete(runs, carry, call, bounds, hidden):
         with progress(description, num_updates) as report:
             carry, curves, bounds = _in_calls(runs, carry, call, np.asarray(bounds), report)
     else:
-        whole = call.replace(bounds=bounds, count=len(bounds) - 1)
+        whole = call.replace(bounds=jnp.asarray(bounds), count=len(bounds) - 1)
         carry, curves = map_runs(_advance, (runs, carry), whole)
     curves = layout.restore(curves)
     if best is not None:
@@ -203,8 +203,8 @@ def _is_broken(state: PyTree) -> jax.Array:
     return jnp.array(flags, bool).any()
 
 
-def _plan(call: _Call, shape: tuple[int, ...], num_records: int) -> tuple[PyTree, Layout]:
-    """The shapes of one run's state, and a layout; or a refusal if the runs cannot fit."""
+def _plan(call: _Call, shape: tuple[int, ...], num_records: int) -> tuple[PyTree, Layout, Any]:
+    """The shapes of one run's state, a layout, and the arrays that an update's closures hold."""
     agent, model = _first_run.eval_shape(call)
     update = _update.trace(agent, call.key, model).jaxpr
     touched = _bytes([var.aval for equation in update.eqns for var in equation.outvars])
@@ -216,7 +216,7 @@ def _plan(call: _Call, shape: tuple[int, ...], num_records: int) -> tuple[PyTree
         f"Training {math.prod(shape):,} runs with {num_records:,} records each",
         "Use fewer seeds, a larger record_every, or fewer steps in an update.",
     )
-    return model, layout
+    return model, layout, jax.make_jaxpr(_update)(agent, call.key, model).consts
 
 
 @jax.jit

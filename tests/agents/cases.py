@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import softmax
 
 import pgjax as pg
 
@@ -40,10 +41,23 @@ def assert_mean_within_errors(samples, expected):
     assert errors.max() < 0.02 * abs(np.asarray(expected)).max()
 
 
-def final(agent, num_updates, num_seeds=8):
+def trained(agent, num_updates, num_seeds=8):
+    """A run with one record and no exact curves, whose solver would double the compilation."""
+    options = {"num_seeds": num_seeds, "record_every": num_updates, "exact": False}
+    run = pg.train(KEY, agent, num_updates=num_updates, **options)
+    assert not np.any(run.diverged)
+    return run
+
+
+_objectives = jax.jit(jax.vmap(pg.exact.objective, (0, None, None)))
+
+
+def median_objective(agent, run):
     """The median over seeds of the last exact objective."""
-    run = pg.train(
-        KEY, agent, num_updates=num_updates, num_seeds=num_seeds, record_every=num_updates
-    )
-    assert not run.diverged.any()
-    return np.median(run["objective"][..., -1], axis=-1)
+    return np.median(_objectives(run.params, agent.task.policy, agent.task.env))
+
+
+def corridor_objective(logits):
+    """J in closed form, for logits [..., 1, 2]."""
+    right = softmax(np.asarray(logits, np.float64), axis=-1)[..., 0, 0]
+    return -2 * (2 - right) / (right * (1 - right))

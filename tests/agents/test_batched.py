@@ -5,14 +5,21 @@ import optax
 import pytest
 
 import pgjax as pg
-from tests.agents.cases import KEY, Ladder, assert_mean_within_errors, final, history
+from tests.agents.cases import (
+    KEY,
+    Ladder,
+    assert_mean_within_errors,
+    corridor_objective,
+    history,
+    median_objective,
+    trained,
+)
 
 SOFTMAX = pg.policies.softmax
-FOREST_GRADIENT = np.outer([1.82237344, 1.35555968, 2.15287938], [1, -1])
 CORRIDOR = (np.log([[0.2, 0.8]]), SOFTMAX, pg.problems.short_corridor())
 
 
-def first_steps(agent, num_seeds=256):
+def first_steps(agent, num_seeds=1024):
     return pg.train(KEY, agent, num_updates=1, num_seeds=num_seeds, exact=False).params
 
 
@@ -26,11 +33,11 @@ def half_baseline(step, share):
     ids=lambda estimator: estimator.name,
 )
 def test_a_unit_step_is_the_gradient_on_average(estimator):
-    logits, mdp = np.zeros((3, 2)), pg.problems.forest()
+    logits, mdp = np.zeros((3, 2)), pg.problems.forest(criterion=pg.Discounted(0.5, horizon=4))
     agent = pg.agents.batch(
         logits, SOFTMAX, mdp, estimator, optimizer=optax.sgd(1), num_rollouts=64
     )
-    assert_mean_within_errors(first_steps(agent), FOREST_GRADIENT)
+    assert_mean_within_errors(first_steps(agent), pg.exact.gradient(logits, SOFTMAX, mdp))
 
 
 def test_an_entropy_bonus_leads_a_bandit_to_the_softmax_of_its_rewards():
@@ -78,7 +85,7 @@ def test_the_clip_holds_a_policy_near_the_one_that_sampled():
 )
 def test_each_form_of_estimator_finds_the_corridors_stochastic_optimum(estimator):
     agent = pg.agents.batch(*CORRIDOR, estimator, learning_rate=0.02, num_steps=100)
-    assert final(agent, 300) > -11.8
+    assert np.median(corridor_objective(trained(agent, 300, 4).params)) > -11.8
 
 
 def test_a_direct_policy_stays_on_the_simplex_and_off_masked_actions():
@@ -92,8 +99,9 @@ def test_a_direct_policy_stays_on_the_simplex_and_off_masked_actions():
 
 def test_natural_gradient_reaches_the_best_gain_within_its_kl():
     arguments = [1, 1, -1, -1], pg.policies.linear_softmax, pg.problems.three_state()
-    run = pg.train(KEY, pg.agents.natural_gradient(*arguments), num_updates=100, num_seeds=8)
-    assert np.median(run["objective"][:, -1]) > 0.79
+    agent = pg.agents.natural_gradient(*arguments)
+    run = pg.train(KEY, agent, num_updates=100, num_seeds=8, exact=False)
+    assert median_objective(agent, run) > 0.79
     assert run["kl"].max() <= np.float32(0.003)
     assert np.median(run["kl"][:, :10]) > 0.001
 
@@ -101,7 +109,8 @@ def test_natural_gradient_reaches_the_best_gain_within_its_kl():
 def test_a_gaussian_policy_nears_the_riccati_cost():
     problem = pg.problems.catalogue.load("noisy_lqr")
     agent = pg.agents.natural_gradient(problem.params, problem.policy, problem.env, resume=True)
-    assert final(agent, 300, 2) > 1.05 * pg.exact.optimal(problem.env).objective
+    best = pg.exact.optimal(problem.env).objective
+    assert median_objective(agent, trained(agent, 300, 2)) > 1.05 * best
 
 
 def test_the_default_length_covers_the_best_policy_too():

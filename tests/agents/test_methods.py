@@ -9,7 +9,7 @@ import pytest
 import pgjax as pg
 from pgjax.agents import METHODS
 from pgjax.problems.catalogue import load
-from tests.agents.cases import KEY, final
+from tests.agents.cases import KEY, corridor_objective, median_objective, trained
 
 
 def built(problem, name, **options):
@@ -32,7 +32,8 @@ def test_every_method_makes_an_update_that_keeps_its_state_in_shape(name):
 
 @pytest.mark.parametrize("name", ["td_actor_critic", "advantage_actor_critic_batch"])
 def test_defaults_learn_frozen_lake(name):
-    assert final(built(load("FrozenLake-v1"), name), METHODS[name].num_updates, 4) > 0.45
+    agent = built(load("FrozenLake-v1"), name)
+    assert median_objective(agent, trained(agent, METHODS[name].num_updates, 4)) > 0.45
 
 
 def test_reinforce_follows_the_books_curve_on_the_corridor():
@@ -45,8 +46,9 @@ def test_reinforce_follows_the_books_curve_on_the_corridor():
         num_rollouts=1,
         num_steps=500,
     )
-    run = pg.train(KEY, agent, num_updates=1000, num_seeds=32, record_every=100, exact=False)
-    assert run.curve("return").centre[-1] == pytest.approx(-12.3, abs=0.5)
+    # The middle of the last 100 episodes, whose mean return the book's curve ends on.
+    objectives = corridor_objective(trained(agent, 950, 32).params)
+    assert np.median(objectives) == pytest.approx(-12.3, abs=0.5)
 
 
 @pytest.mark.parametrize(
@@ -86,10 +88,9 @@ def test_flax_policies_and_critics_learn_the_forest(library):
         critic=lambda key: pg.critics.from_flax(key, mdp, critic),
         critic_learning_rate=0.3,
     )
-    run = pg.train(KEY, agent, num_updates=400, num_seeds=2, record_every=400)
-    assert run["gap"].max() < 0.3
-    learned = jax.tree.map(lambda leaf: leaf[0], run.state.agent.critic)
-    value = learned.value(pg.critic.Situation(0, jnp.eye(3)[0], 0))
+    state = trained(agent, 400, None).state.agent
+    assert mdp.action_distribution(state.params, agent.task.policy).probs[:, 0].min() > 0.97
+    value = state.critic.value(pg.critic.Situation(0, jnp.eye(3)[0], 0))
     assert value == pytest.approx(26.244, rel=0.1)
 
 

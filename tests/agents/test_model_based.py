@@ -5,7 +5,7 @@ import pytest
 import pgjax as pg
 from benchmarks import learning
 from pgjax.problems.catalogue import load
-from tests.agents.cases import KEY, Ladder
+from tests.agents.cases import KEY, Ladder, corridor_objective, trained
 
 SOFTMAX = pg.policies.softmax
 CORRIDOR = (np.log([[0.05, 0.95]]), SOFTMAX, pg.problems.short_corridor())
@@ -29,16 +29,14 @@ def test_safeguarded_methods_never_fall_and_find_the_stochastic_optimum(name):
 
 def test_an_optimiser_with_a_line_search_works():
     agent = pg.agents.exact_gradient(*CORRIDOR, optimizer=optax.lbfgs())
-    assert pg.train(KEY, agent, num_updates=15)["objective"][-1] == pytest.approx(-11.656854)
+    assert corridor_objective(trained(agent, 15, None).params) == pytest.approx(-11.656854)
 
 
 def test_projected_ascent_reaches_the_optimal_vertex():
     agent = pg.agents.method("exact_projected").build(
         np.zeros((3, 2)), SOFTMAX, pg.problems.forest()
     )
-    run = pg.train(KEY, agent, num_updates=300)
-    np.testing.assert_allclose(run.params, [[1, 0]] * 3, atol=1e-6)
-    assert run["objective"][-1] == pytest.approx(26.244, rel=1e-5)
+    np.testing.assert_allclose(trained(agent, 300, None).params, [[1, 0]] * 3, atol=1e-6)
 
 
 def test_natural_gradient_solves_cliff_walking():
@@ -67,6 +65,12 @@ def test_newton_reaches_the_riccati_cost():
     )
     assert run["objective"][-1] == pytest.approx(-37.25314342, rel=1e-5)
     assert abs(run["gap"][-1]) < 1e-3
+
+
+def test_a_deterministic_policy_is_refused_by_the_sampled_methods():
+    problem = load("lqr", pg.Discounted(0.9))
+    with pytest.raises(ValueError, match="deterministic policy has no score"):
+        pg.agents.online(problem.params, problem.policy, problem.env)
 
 
 def test_what_an_exact_method_cannot_do_is_refused():

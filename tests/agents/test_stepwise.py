@@ -5,7 +5,7 @@ import pytest
 from scipy.special import softmax
 
 import pgjax as pg
-from tests.agents.cases import KEY, Ladder, final, history
+from tests.agents.cases import KEY, Ladder, corridor_objective, history, median_objective, trained
 
 GAMMA, LAM, CRITIC_LAM, RATE, CRITIC_RATE, ENTROPY = 0.9, 0.8, 0.6, 0.05, 0.1, 0.3
 
@@ -58,9 +58,8 @@ def test_continuing_methods_reach_the_best_gain_and_learn_it(estimator):
     mdp, start = pg.problems.three_state(), [1, 1, -1, -1]
     chosen = pg.estimators.classic()[estimator]
     agent = pg.agents.online(start, pg.policies.linear_softmax, mdp, chosen, learning_rate=0.003)
-    run = pg.train(KEY, agent, num_updates=30_000, num_seeds=8, record_every=30_000)
-    assert np.median(run["objective"]) > 0.79
-    assert run.optimum == pytest.approx(0.8)
+    run = trained(agent, 100_000)
+    assert median_objective(agent, run) > 0.79
     assert np.median(run.state.agent.critic.gain) == pytest.approx(0.8, abs=0.04)
 
 
@@ -74,7 +73,7 @@ def test_compatible_weights_settle_on_the_natural_gradient():
         learning_rate=0,
         critic_learning_rate=0.003,
     )
-    run = pg.train(KEY, agent, num_updates=100_000, num_seeds=16, exact=False)
+    run = trained(agent, 100_000, 16)
     expected = pg.exact.compatible_weights(logits, pg.policies.softmax, mdp)
     np.testing.assert_allclose(run.state.agent.compatible_weights.mean(0), expected, rtol=0.1)
     # The forest never ends an episode, so one is cut once γᵗ is spent.
@@ -83,7 +82,8 @@ def test_compatible_weights_settle_on_the_natural_gradient():
 
 def test_natural_actor_critic_finds_the_corridors_stochastic_optimum():
     logits, mdp = jnp.log(jnp.array([[0.2, 0.8]])), pg.problems.short_corridor()
-    assert final(pg.agents.natural_actor_critic(logits, pg.policies.softmax, mdp), 30_000) > -11.8
+    run = trained(pg.agents.natural_actor_critic(logits, pg.policies.softmax, mdp), 30_000)
+    assert np.median(corridor_objective(run.params)) > -11.8
 
 
 @pytest.mark.parametrize("make", [pg.estimators.reinforce, pg.estimators.spsa])

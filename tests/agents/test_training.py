@@ -104,6 +104,15 @@ def test_train_works_under_jit_and_vmap():
     np.testing.assert_allclose(jax.jit(jax.vmap(gaps))(jnp.array([0.01, 0.1]))[1], eager, rtol=1e-4)
 
 
+def test_vmap_alone_maps_a_number_that_hides_in_a_closure():
+    def places(size):
+        agent = pg.Agent(walk_init, lambda key, place, _: walk_step(key, place, size), 0.0)
+        return pg.train(KEY, agent, num_updates=3)["place"]
+
+    expected = pg.train(KEY, walk(2.0), num_updates=3)["place"]
+    np.testing.assert_allclose(jax.vmap(places)(jnp.array([1.0, 2.0]))[1], expected, rtol=1e-5)
+
+
 def test_a_seed_that_diverges_is_counted_and_spoils_no_other():
     def step(key, place, floor):
         place, _ = walk_step(key, place, 1.0)
