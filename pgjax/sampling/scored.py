@@ -1,6 +1,5 @@
 """Samplers for any policy on a finite MDP, through its table of scores."""
 
-
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
