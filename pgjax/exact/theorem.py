@@ -57,7 +57,7 @@ def _solved(policy: Categorical, mdp: FiniteMDP, weight: Any) -> "_Solved":
         # Fewer than 64 lanes are not vectorised, and a power of two collides in the cache.
         lanes = 8 + max(64, 1024 // size**2 * 4)
         return in_chunks(_theorem, lanes, _theorem_in_lanes)(policy, mdp, weight)
-    return _theorem(policy, mdp, weight)
+    return in_chunks(_theorem)(policy, mdp, weight)
 
 
 class _Solved(NamedTuple):

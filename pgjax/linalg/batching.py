@@ -57,10 +57,13 @@ def batch_last(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
 
 def in_chunks(
-    fn: Callable[..., PyTree], chunk: int, on_chunk: Callable[..., PyTree] | None = None
+    fn: Callable[..., PyTree],
+    chunk: int | None = None,
+    on_chunk: Callable[..., PyTree] | None = None,
 ) -> Callable[..., PyTree]:
     """`fn`, with `vmap` on a CPU running `chunk` items at a time, so that they stay in the cache.
 
+    A sharded batch runs on each device apart, in chunks or not.
     `on_chunk`, if given, does what `vmap(fn)` does, for one chunk. Derivatives are those of `fn`.
     """
     mapped = custom_vmap(fn)
@@ -68,16 +71,36 @@ def in_chunks(
     @mapped.def_vmap
     def rule(size: int, batched: list[PyTree], *args: PyTree) -> tuple[PyTree, PyTree]:
         flags = tuple(batched)
-        fits_int32 = all(x.size < 2**31 for x in jax.tree.leaves(args))
-        if size <= chunk or not (devices.on_cpu() and fits_int32):
-            results = jax.vmap(fn, jax.tree.map(lambda flag: 0 if flag else None, flags))(*args)
-        else:
-            results = _chunk_by_chunk(on_chunk or jax.vmap(fn), args, flags, size, chunk)
+
+        def run(*args: PyTree) -> PyTree:
+            count = len(_first_batched(args, flags))
+            fits_int32 = all(x.size < 2**31 for x in jax.tree.leaves(args))
+            if chunk and count > chunk and devices.on_cpu() and fits_int32:
+                return _chunk_by_chunk(on_chunk or jax.vmap(fn), args, flags, count, chunk)
+            return jax.vmap(fn, jax.tree.map(lambda flag: 0 if flag else None, flags))(*args)
+
+        results = _on_each_device(run, args, flags)
         return results, jax.tree.map(lambda _: True, results)
 
     differentiable = jax.custom_jvp(mapped)
     differentiable.defjvp(lambda primals, tangents: jax.jvp(fn, primals, tangents))
     return differentiable
+
+
+def _on_each_device(fn: Any, args: PyTree, batched: PyTree) -> PyTree:
+    """`fn` on each device's part of a sharded batch. A loop over the whole would gather it."""
+    first = _first_batched(args, batched)
+    sharding = jax.typeof(first).sharding
+    axes = sharding.spec[0] or sharding.mesh.auto_axes
+    if not sharding.spec[0] and (not axes or len(first) % sharding.mesh.size):
+        return fn(*args)
+    specs = jax.tree.map(lambda flag: jax.P(axes) if flag else jax.P(), batched)
+    options = {"in_specs": specs, "out_specs": jax.P(axes), "check_vma": False}
+    return jax.shard_map(fn, mesh=sharding.mesh, **options)(*args)
+
+
+def _first_batched(args: PyTree, batched: PyTree) -> jax.Array:
+    return jax.tree.leaves(args)[jax.tree.leaves(batched).index(True)]
 
 
 def _chunk_by_chunk(fn: Any, args: PyTree, batched: PyTree, size: int, chunk: int) -> PyTree:
@@ -103,7 +126,7 @@ def _chunk_by_chunk(fn: Any, args: PyTree, batched: PyTree, size: int, chunk: in
         return jax.tree.map(update, results, run(start))
 
     shapes = jax.eval_shape(run, jnp.int32(0))
-    empty = jax.tree.map(lambda x: jnp.empty(size * (x.size // chunk), x.dtype), shapes)
+    empty = jax.tree.map(lambda x: jnp.zeros(size * (x.size // chunk), x.dtype), shapes)
     results = lax.fori_loop(0, -(-size // chunk), store, empty)
     return jax.tree.map(lambda x, like: x.reshape(size, *like.shape[1:]), results, shapes)
 

@@ -56,7 +56,8 @@ def iterate(system: System, b: jax.Array, goal: jax.Array) -> jax.Array:
 
     def unfinished(state: tuple[Any, ...]) -> jax.Array:
         _, _, size, before, count = state
-        return (size > goal) & (size < before) & (count < MAX_ROUNDS)
+        # The first round finds a huge x, whose rounding may leave a residual larger than b.
+        return (size > goal) & ((size < before) | (count == 1)) & (count < MAX_ROUNDS)
 
     start = jnp.zeros_like(b), b, system.norm(b), jnp.full_like(goal, jnp.inf), jnp.int32(0)
     x, _, size, _, _ = lax.while_loop(unfinished, improve, start)
@@ -69,14 +70,11 @@ def _correction(system: System, b: jax.Array, share: jax.Array) -> jax.Array:
     aim = share * size
     # Where a chain mixes fast, nothing beats repeating the guess.
     x, residual, left = _repeat(system, system.guess, jnp.zeros_like(b), b, aim, 0.7, MAX_STEPS)
-    z, residual, left = _bicgstab(system, residual, left, aim)
-    x, residual = (
-        jnp.where(left < size, x + system.guess(z), 0),
-        jnp.where(left < size, residual, b),
-    )
+    z, left = _bicgstab(system, residual, left, aim)
     # BiCGSTAB fails on some chains, such as long cycles.
     limit = jnp.where(left < size / 10, 0, MAX_SWEEPS)
-    return _repeat(system, system.sweep, x, residual, aim, jnp.inf, limit)[0]
+    swept = _repeat(system, system.sweep, jnp.zeros_like(b), b, aim, jnp.inf, limit)[0]
+    return jnp.where(limit == 0, x + system.guess(z), swept)
 
 
 def _length(x: jax.Array) -> jax.Array:
@@ -109,13 +107,13 @@ class _Bicgstab(NamedTuple):
     size: jax.Array
     direction: jax.Array
     rho: jax.Array
-    smallest: jax.Array
+    best: tuple[jax.Array, jax.Array]
     patience: jax.Array
     steps: jax.Array
 
 
 def _bicgstab(system: System, b: jax.Array, size: jax.Array, aim: jax.Array) -> tuple[Any, ...]:
-    """z with A guess(z) ≈ b by van der Vorst's method, its residual, and its length."""
+    """The best z for A guess(z) = b by van der Vorst's method, and its residual's length."""
     # The usual shadow vector, b, breaks down at once when b is a single state.
     index = jnp.arange(len(b), dtype=jnp.uint32)
     noise = (index * index * jnp.uint32(2654435761) >> 8).astype(b.dtype) / 2**24
@@ -133,14 +131,15 @@ def _bicgstab(system: System, b: jax.Array, size: jax.Array, aim: jax.Array) -> 
         omega = dot(half_image, half) / jnp.where(squared > 0, squared, 1)
         residual = stored(half - omega * half_image)
         rho, size = dot(shadow, residual), _length(residual)
+        z, is_best = state.z + alpha * state.direction + omega * half, size < state.best[1]
         return _Bicgstab(
-            state.z + alpha * state.direction + omega * half,
+            z,
             residual,
             size,
             residual + rho / state.rho * alpha / omega * (state.direction - omega * image),
             rho,
-            jnp.minimum(size, state.smallest),
-            jnp.where(size < state.smallest, 2 * state.steps + 500, state.patience),
+            (jnp.where(is_best, z, state.best[0]), jnp.fmin(size, state.best[1])),
+            jnp.where(is_best, 2 * state.steps + 500, state.patience),
             state.steps + 1,
         )
 
@@ -148,5 +147,6 @@ def _bicgstab(system: System, b: jax.Array, size: jax.Array, aim: jax.Array) -> 
         return (state.size > aim) & (state.steps < jnp.minimum(state.patience, MAX_STEPS))
 
     counts = jnp.int32(500), jnp.int32(0)
-    start = _Bicgstab(jnp.zeros_like(b), b, size, b, dot(shadow, b), size, *counts)
-    return lax.while_loop(unfinished, step, start)[:3]
+    zeros = jnp.zeros_like(b)
+    start = _Bicgstab(zeros, b, size, b, dot(shadow, b), (zeros, size), *counts)
+    return lax.while_loop(unfinished, step, start).best

@@ -1,0 +1,134 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+
+import pgjax as pg
+from tests.exact.truth import relative_error, strained
+
+
+@pytest.mark.parametrize(
+    ("name", "horizon", "best"),
+    [
+        ("FrozenLake-v1", None, 0.542025932),
+        ("FrozenLake-v1", 100, 0.522281),
+        ("CliffWalking-v1", None, -12.2478977),
+        ("CliffWalkingSlippery-v1", None, -46.3526722),
+        ("Taxi-v4", None, 6.32746432),
+    ],
+)
+def test_gymnasium_tables(name, horizon, best):
+    mdp = pg.from_gymnasium(name, pg.Discounted(0.99, horizon))
+    assert pg.exact.optimal(mdp).objective == pytest.approx(best, rel=1e-5)
+
+
+def test_published_problems():
+    top_row = [21.977485, 24.419428, 21.977485, 19.419428, 17.477485]
+    for mdp, values in [
+        (pg.problems.gridworld(), top_row),
+        (pg.problems.forest(), [26.244, 29.484, 33.484]),
+        (pg.problems.value_polytope(), [0.16363636, 1.89090909]),
+    ]:
+        np.testing.assert_allclose(pg.exact.optimal(mdp).values[:5], values, rtol=1e-5)
+    assert pg.exact.optimal(pg.problems.forest(pg.Average())).objective == pytest.approx(3.24)
+
+
+def test_agrees_with_pymdptoolbox_and_quantecon_under_vmap():
+    toolbox, quantecon = pytest.importorskip("mdptoolbox.mdp"), pytest.importorskip("quantecon")
+    mdps = [strained(seed, pg.Discounted(0.95), size=12)[1] for seed in range(8)]
+    best = jax.jit(jax.vmap(pg.exact.optimal))(pg.stack(mdps))
+    for mdp, values, actions in zip(mdps, best.values, best.actions, strict=True):
+        probs, rewards = np.float64(mdp.probs), np.float64(mdp.rewards[..., 0])
+        probs /= probs.sum(-1, keepdims=True)
+        first = toolbox.PolicyIteration(probs.swapaxes(0, 1), rewards, 0.95)
+        first.run()
+        second = quantecon.markov.DiscreteDP(rewards, probs, 0.95).solve("policy_iteration")
+        for peer_values, peer_actions in ((first.V, first.policy), (second.v, second.sigma)):
+            assert relative_error(values, peer_values) < 1e-5
+            np.testing.assert_array_equal(actions, peer_actions)
+
+
+def deterministic(seed, criterion):
+    """Sure moves among four states, so that many policies have several classes or never end."""
+    rng, shape = np.random.default_rng(seed), (4, 2, 1)
+    arrays = rng.integers(4, size=shape), rng.integers(-3, 2, shape), rng.random(shape) < 0.25
+    return pg.FiniteMDP.from_outcomes(np.ones(shape), *arrays, np.eye(4)[0], criterion)
+
+
+def follow(mdp, actions):
+    """The total reward of the first episode, or None if it loops, and the long-run mean."""
+    _, successors, rewards, ended = (
+        np.asarray(x)[np.arange(4), actions, 0] for x in mdp.outcomes()
+    )
+    state, path = 0, []
+    for _ in range(24):
+        path.append(state)
+        state = 0 if ended[state] else successors[state]
+    ends = np.flatnonzero(ended[path])
+    return (rewards[path[: ends[0] + 1]].sum() if len(ends) else None), rewards[path[12:]].mean()
+
+
+def test_average_reward_against_every_policy():
+    for seed in range(60):
+        mdp = deterministic(seed, pg.Average())
+        best = max(follow(mdp, actions)[1] for actions in itertools.product((0, 1), repeat=4))
+        found = pg.exact.optimal(mdp)
+        assert found.objective == pytest.approx(best, abs=1e-6)
+        assert follow(mdp, np.asarray(found.actions))[1] == pytest.approx(best, abs=1e-6)
+
+
+def test_episodic_against_every_policy():
+    outcomes = set()
+    for seed in range(100):
+        mdp = deterministic(seed, pg.Episodic())
+        _, successors, rewards, ended = (np.asarray(x)[..., 0] for x in mdp.outcomes())
+        # The best total of the paths that end within n steps, which grows if a loop pays.
+        totals = [np.full(4, -np.inf)]
+        for _ in range(100):
+            totals.append((rewards + np.where(ended, 0, totals[-1][successors])).max(1))
+        kind = "endless" if totals[-1][0] == -np.inf else totals[-1][0] == totals[50][0]
+        outcomes.add(kind)
+        if kind is np.True_:
+            found = pg.exact.optimal(mdp)
+            assert found.objective == totals[-1][0] == follow(mdp, np.asarray(found.actions))[0]
+        else:
+            with pytest.raises(ValueError, match="never ends"):
+                pg.exact.optimal(mdp)
+    assert len(outcomes) == 3
+
+
+def test_loops_that_tie_with_the_best_way_out():
+    best = pg.exact.optimal(pg.from_gymnasium("FrozenLake-v1", pg.Episodic()))
+    assert best.objective == pytest.approx(14 / 17, rel=1e-5)
+
+
+@pytest.mark.parametrize("horizon", [None, 5])
+def test_the_soft_optimum_against_soft_value_iteration(horizon):
+    mdp = strained(0, pg.Discounted(0.9, horizon))[1]
+    for weight in (1e-3, 0.3, 10):
+        values = np.zeros(6)
+        for _ in range(horizon or 400):
+            q = np.float64(mdp.rewards[..., 0]) + 0.9 * np.float64(mdp.probs) @ values
+            values = weight * scipy.special.logsumexp(q / weight, 1)
+        best = pg.exact.optimal(mdp, entropy_weight=weight)
+        assert relative_error(best.values.reshape(-1, 6)[0], values) < 1e-5
+        assert (
+            relative_error(best.probs.reshape(-1, 6, 3)[0], scipy.special.softmax(q / weight, 1))
+            < 1e-5
+        )
+
+
+def test_a_large_shift_and_discount_do_not_hide_the_best_action():
+    for seed in range(10):
+        mdp = strained(seed, pg.Discounted(0.99999))[1]
+        rewards = (mdp.rewards * 64).round() / 2**13
+        plain, shifted = (pg.exact.optimal(mdp.replace(rewards=rewards + c)) for c in (0, 1000))
+        np.testing.assert_array_equal(shifted.actions, plain.actions)
+
+
+def test_the_derivative_in_the_rewards_is_the_best_occupancy():
+    mdp = pg.problems.forest()
+    slope = jax.jit(jax.grad(lambda r: pg.exact.optimal(mdp.replace(rewards=r)).objective))
+    np.testing.assert_allclose(slope(mdp.rewards)[..., 0], [[1.9, 0], [1.539, 0], [6.561, 0]], 1e-5)

@@ -1,0 +1,83 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse.csgraph
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pgjax.linalg import graph, sweeps
+from pgjax.linalg.chain import Chain
+from pgjax.linalg.systems import Solver, solve
+
+
+def dense_chain(size, leak):
+    rng = np.random.default_rng(size)
+    leak = leak * rng.uniform(0.5, 1, size)
+    weights = rng.dirichlet(np.full(size, 0.1), size) * (1 - leak)[:, None]
+    return weights, leak, rng.random((size, 3))
+
+
+@pytest.mark.parametrize("size", [1, 37, 530])
+def test_each_depth_of_blocks_keeps_every_entry_accurate(size):
+    weights, leak, b = dense_chain(size, 1e-7)
+
+    @jax.jit
+    def both(chain, b):
+        solver = Solver.of(chain)
+        return solver.solve(b), solver.solve_transposed(b[:, 0])
+
+    forward, transposed = both(Chain(weights, None, leak), b)
+    system = np.eye(size) - weights
+    np.testing.assert_allclose(forward, np.linalg.solve(system, b), rtol=1e-5)
+    np.testing.assert_allclose(transposed, np.linalg.solve(system.T, b[:, 0]), rtol=1e-5)
+
+
+def test_second_derivatives_against_a_plain_solve(x64):
+    weights, _, b = dense_chain(4, 0.3)
+
+    def ours(weights, b):
+        return solve(Chain(weights, None, 1 - weights.sum(1)), b)[0]
+
+    def plain(weights, b):
+        return jnp.linalg.solve(jnp.eye(4) - weights, b)
+
+    got, want = (
+        jax.jit(jax.hessian(lambda *x, f=f: jnp.sin(f(*x)).sum(), (0, 1)))(weights, b)
+        for f in (ours, plain)
+    )
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-9), got, want)
+
+
+def test_sums_that_do_not_exist():
+    chain = Chain(
+        jnp.array([[0.5], [1], [0.5]]), jnp.array([[0], [1], [1]]), jnp.array([0.5, 0, 0.5])
+    )
+    x, exists = jax.jit(solve)(chain, jnp.ones(3))
+    np.testing.assert_array_equal(x, [2, 0, 0])
+    np.testing.assert_array_equal(exists, [True, False, False])
+    growing = chain._replace(weights=3 * chain.weights, leak=jnp.array([-0.5, -2, -0.5]))
+    assert np.isnan(jax.jit(solve)(growing, jnp.ones(3))[0]).all()
+
+
+@given(st.integers(0, 2**31))
+def test_recurrent_classes_against_strong_components(seed):
+    rng = np.random.default_rng(seed)
+    successors, priority = rng.integers(12, size=(12, 2)), rng.random(12)
+    weights = np.where(rng.random((12, 1)) < 0.7, [1.0, 0], 0.5)
+    chain = Chain(jnp.asarray(weights), jnp.asarray(successors), jnp.zeros(12))
+    heads, is_certain = map(np.asarray, jax.jit(graph.recurrent_classes)(chain, priority))
+    matrix = np.zeros((12, 12))
+    np.add.at(matrix, (np.arange(12)[:, None], successors), weights)
+    reaches = np.isfinite(scipy.sparse.csgraph.shortest_path(matrix))
+    is_recurrent = (reaches <= reaches.T).all(1)
+    is_head = is_recurrent & (np.where(reaches, priority, 0).argmax(1) == np.arange(12))
+    assert (is_head[heads] & reaches[np.arange(12), heads]).all()
+    np.testing.assert_array_equal(is_certain, (reaches & is_head).sum(1) == 1)
+
+
+@pytest.mark.parametrize(("coupling", "is_fast"), [(1, True), (1e-2, False), (1e-7, False)])
+def test_two_equal_blocks_do_not_pass_for_fast_mixing(coupling, is_fast):
+    matrix = np.kron([[1, coupling], [coupling, 1]], np.random.default_rng(0).random((32, 32)))
+    matrix *= 0.99999 / matrix.sum(1, keepdims=True)
+    assert jax.jit(sweeps.mixes_fast)(matrix, np.full(64, 1e-5)) == is_fast
