@@ -84,9 +84,9 @@ def _classic(name: str) -> Maker:
     return lambda lam, policy: estimators.classic(lam)[name]
 
 
-def _differences(make: Callable[[float], Estimator]) -> Maker:
+def _differences(make: Callable[[float], Estimator], table_radius: float) -> Maker:
     # A small change to a logit seldom changes an action, so the two returns would mostly be equal.
-    return lambda lam, policy: make(1.0 if policy.table == "logits" else 0.1)
+    return lambda lam, policy: make(table_radius if policy.table == "logits" else 0.1)
 
 
 _TD_LAMBDA = _classic("td_lambda_backward")
@@ -138,15 +138,15 @@ METHODS: dict[str, Method] = {
         "Differences along random directions",
         600,
         batch,
-        _differences(estimators.spsa),
+        _differences(estimators.spsa, 1.0),
         {"num_rollouts": 32},
     ),
     "finite_differences": Method(
         "Differences along every coordinate",
-        400,
+        500,
         batch,
-        _differences(estimators.finite_differences),
-        {"num_rollouts": 2},
+        _differences(estimators.finite_differences, 3.0),
+        {"num_rollouts": 4},
     ),
     "exact_gradient": Method("Adam on the exact gradient", 500, exact_gradient),
     "exact_fixed_length": Method(

@@ -198,6 +198,8 @@ def _critic_correction(
         q_error = step.reward + step.discount * following - step.q_value
         slope = jax.grad(critic.q_fn)(critic.q_params, here, record.actions)
         q_trace, q_change = backward_step(q_trace, slope, Terms(q_error, decay))
+        # Learned from the same error as the values, the gain keeps their offset from drifting.
+        error = error if critic.value_fn else q_error
     gain = GAIN_SHARE * error if isinstance(task.env.criterion, Average) else jnp.zeros(())
     change = critic.replace(value_params=value_change, q_params=q_change, gain=gain)
     return (value_trace, q_trace), change
