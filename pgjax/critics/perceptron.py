@@ -1,7 +1,7 @@
 """A critic for any environment, from small networks that need no flax."""
 
+import dataclasses
 from itertools import pairwise
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,8 @@ def network(
     )
 
 
-class _Network(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Network:
     horizon: int | None
     num_actions: int | None
 

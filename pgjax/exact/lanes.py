@@ -31,6 +31,7 @@ from pgjax.exact import outcomes, recursions
 from pgjax.exact.outcomes import Factor, Lane, LaneTerms, Process, Tables
 from pgjax.exact.recursions import Equations, Pair, Powers, Solve, expectation
 from pgjax.exact.scores import even_chunks, score_columns
+from pgjax.linalg.systems import MAX_ELIMINATED
 from pgjax.policies import Policy
 from pgjax.struct import PyTree
 
@@ -76,8 +77,12 @@ def lane_costs(params: PyTree, mdp: FiniteMDP, num_steps: int | None) -> tuple[f
     table = size * mdp.num_actions * mdp.num_outcomes * max(outcomes.num_restarts(mdp), 1)
     coordinates = sum(jnp.size(leaf) for leaf in jax.tree.leaves(params))
     if num_steps is not None:
-        return 10.0 * num_steps * table, 3.0 * num_steps * table * (coordinates + 4)
-    return size**3 / 8, size**3 / 3 + coordinates * (size**2 / 4 + 10.0 * table)
+        return 5.0 * num_steps * table, 2.0 * num_steps * table * (coordinates + 4)
+    factorising, solving = size**3 / 40, size**2 / 40
+    if mdp.successors is not None and size > MAX_ELIMINATED:
+        factorising, solving = 0, 500.0 * table
+    each = solving + 3 * table
+    return 2 * factorising + 3 * each, 5 * factorising + 3 * (coordinates + 1) * each
 
 
 def return_totals(

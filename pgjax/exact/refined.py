@@ -22,7 +22,7 @@ from pgjax.struct import PyTree
 from pgjax.trajectories import Step, Trajectory, criticise
 
 
-class RefinedCritic(Critic):
+class RefinedCritic(Critic):  # type: ignore[misc]
     """Tables of V and Q, and a critic of their rounding errors."""
 
     remainder: Critic | None = None

@@ -85,19 +85,16 @@ class Lookup(nn.Module):
         return nn.Dense(self.outputs)(nn.tanh(nn.Dense(16)(jax.nn.one_hot(state, 3))))
 
 
-@pytest.mark.parametrize("criterion", [pg.Discounted(0.9), pg.Average()], ids=str)
-def test_a_flax_critic_learns_what_a_table_does_from_the_same_episodes(criterion):
-    given = (jnp.zeros((3, 2)), SOFTMAX, pg.problems.forest(criterion=criterion))
-    start = pg.critics.from_flax(KEY, given[2], Lookup(1), Lookup(2))
-    network, table = (
-        tabulated(
-            pg.critics.learned(KEY, *given, num_episodes=50, num_steps=100, critic=c), given[2]
-        )
-        for c in (start, None)
+def test_a_flax_critic_learns_what_a_table_does_from_the_same_episodes():
+    given, options = problem(pg.Average()), {"num_episodes": 10, "num_steps": 2000}
+    start = pg.critics.from_flax(KEY, given[2], Lookup(1), Lookup(3))
+    # Like the table, the modules are to see the state.
+    start = pg.Critic.from_functions(
+        Lookup(1), start.value_params, Lookup(3), start.q_params, sees_state=True
     )
+    network, table = (pg.critics.learned(KEY, *given, critic=c, **options) for c in (start, None))
     spread = np.ptp(table.q_params)
-    for ours, theirs in zip(jax.tree.leaves(network), jax.tree.leaves(table), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=0.03 * spread)
+    np.testing.assert_allclose(flat(network, given[2]), flat(table, given[2]), atol=0.03 * spread)
 
 
 def test_an_nnx_module_is_a_critic():

@@ -70,7 +70,7 @@ def test_moments_agree_with_all_paths(kind, gamma, horizon, num_steps, seed):
 def test_unlimited_moments_are_the_limit_of_cut_ones(estimator, x64):
     toy = Toy.draw(0)
     arguments = (estimator, toy.logits, SOFTMAX, toy.mdp(pg.Discounted(0.8)))
-    cut = pg.exact.moments(*arguments, critic=toy.critic(), num_steps=300)
+    cut = pg.exact.moments(*arguments, critic=toy.critic(), num_steps=20_000)
     np.testing.assert_allclose(pg.exact.moments(*arguments, critic=toy.critic()), cut, atol=1e-11)
 
 
@@ -121,23 +121,26 @@ def test_the_trace_decays_by_gamma_lambda():
 def test_dropping_the_discount_can_point_downhill():
     problem = (jnp.zeros(1), ONE_LOGIT, pg.problems.dropped_discount())
     for weighting, expected in [(True, 4 / 81), (False, -28 / 135)]:
-        mean = pg.exact.expected_estimate(E.reinforce(discount_weighting=weighting), *problem)
+        estimator = E.reinforce(discount_weighting=weighting)
+        mean = pg.exact.expected_estimate(estimator, *problem, critic=pg.Critic())
         np.testing.assert_allclose(mean, expected, rtol=1e-5)
 
 
 def test_a_value_baseline_can_hurt():
     problem = (np.log([9]), ONE_LOGIT, pg.problems.harmful_baseline())
     estimators = (E.reinforce(), E.reinforce_baseline(), E.given_baseline(0.1))
-    variances = np.squeeze([pg.exact.moments(e, *problem).variance for e in estimators])
+    value = pg.Critic.from_tables([0.9])
+    variances = np.squeeze([pg.exact.moments(e, *problem, critic=value)[1] for e in estimators])
     np.testing.assert_allclose(variances, [0.0009, 0.0576, 0], rtol=1e-5, atol=1e-14)
     assert variances.min() >= 0
 
 
-def dense_problem(criterion, shift=0.0, gap=0.0):
-    rng = np.random.default_rng(0)
-    transitions, rewards = rng.dirichlet([0.5] * 6, (6, 3)), rng.normal(size=(6, 3, 6)) + shift
-    mdp = pg.FiniteMDP.from_dense(transitions, np.float32(rewards), [1 / 6] * 6, criterion)
-    return np.float32(rng.normal(size=(6, 3)) + gap * np.eye(3)[0]).astype(float), SOFTMAX, mdp
+def endless_problem(gamma, shift, gap):
+    """With inputs that float32 holds exactly, so that both precisions solve the same problem."""
+    toy = Toy.draw(0)
+    rewards, logits = np.float32(toy.rewards + shift), np.float32(toy.logits + gap * np.eye(3)[1])
+    toy = toy._replace(rewards=rewards, terminated=np.zeros_like(toy.terminated))
+    return logits.astype(float), SOFTMAX, toy.mdp(pg.Discounted(gamma))
 
 
 @pytest.mark.parametrize(
@@ -148,8 +151,9 @@ def dense_problem(criterion, shift=0.0, gap=0.0):
 def test_float32_is_close_to_float64(gamma, shift, gap, num_steps):
     def moments(x64):
         with jax.enable_x64(x64):
-            problem = dense_problem(pg.Discounted(gamma), shift, gap)
-            found = [pg.exact.moments(e, *problem, num_steps=num_steps) for e in SIX]
+            problem = endless_problem(gamma, shift, gap)
+            estimators = list(E.classic().values())[:6]
+            found = [pg.exact.moments(e, *problem, num_steps=num_steps) for e in estimators]
         return np.array(found, float).reshape(12, -1)
 
     rough, fine = moments(False), moments(True)
