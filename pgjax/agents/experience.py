@@ -210,6 +210,7 @@ class Sampler(Struct):
     ) -> Callable[[PyTree], PyTree]:
         estimator: Any = self.estimator
         policy, critic = task.policy, state.critic
+        assert critic is not None
         if isinstance(estimator, LocalEstimator):
             # With the parameters frozen the two views are equal, and the forward one is cheaper.
             coefficients = jax.vmap(estimator.coefficients, (0, None))(batch, critic)
@@ -235,7 +236,7 @@ class Sampler(Struct):
                 here = jax.tree.map(lambda leaf: leaf[0], trajectory.states)
                 return run_episode(key, params, policy, task.env, here, self.num_steps)
 
-            return estimator.gradient(key, params, policy, simulate, critic)  # type: ignore[arg-type]
+            return estimator.gradient(key, params, policy, simulate, critic)
 
         keys = jax.random.split(key, self.num_rollouts)
         return lambda params: jax.tree.map(

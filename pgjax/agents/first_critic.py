@@ -25,8 +25,8 @@ class FirstCritic(Struct):
     """A user's critic or function of a key; or, if `given` is None, which parts to make."""
 
     given: Critic | Callable[[jax.Array], Critic] | None
-    values: bool = static(False)
-    q_values: bool = static(False)
+    values: bool = static()
+    q_values: bool = static()
 
     def is_table(self, task: Task) -> bool:
         """Whether the critic is made of tables over a finite MDP's states."""
@@ -68,7 +68,7 @@ def first_critic(critic: Any, estimator: Estimator, task: Task) -> FirstCritic:
         trajectory = episode(key, params, task, 1)
         return estimator.gradient(params, task.policy, trajectory, made)  # type: ignore[attr-defined]
 
-    first = FirstCritic(Partial(critic) if callable(critic) else critic)
+    first = FirstCritic(Partial(critic) if callable(critic) else critic, False, False)
     while True:
         try:
             jax.eval_shape(lambda first=first: estimate(first))

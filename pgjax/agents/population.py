@@ -1,5 +1,6 @@
 """Many runs as one batch: variants of an agent, MDPs of a stack, and seeds."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -46,7 +47,7 @@ class Population(Struct):
                 f"list of them, but got {type(agents).__name__}."
             )
         for index, agent in enumerate(variants):
-            if _form(agent) != _form(variants[0]):
+            if form(agent) != form(variants[0]):
                 raise ValueError(
                     f"agent[{index}] differs from agent[0] in more than its numbers: in a "
                     "function, an option or a shape. Train them one by one. To sweep a learning "
@@ -67,9 +68,12 @@ class Population(Struct):
     def agent_of(self, member: Member) -> Agent:
         """The agent of one run, on its own MDP."""
         leaves, structure = jax.tree.flatten(self.agent)
-        agent = structure.unflatten(
-            leaf if stack is None else stack[member.variant]
-            for leaf, stack in zip(leaves, self.varied, strict=True)
+        agent = jax.tree.unflatten(
+            structure,
+            [
+                leaf if stack is None else stack[member.variant]
+                for leaf, stack in zip(leaves, self.varied, strict=True)
+            ],
         )
         if agent.task and agent.task.stack_shape:
             return agent.replace(args=(agent.task.at(member.problem), *agent.args[1:]))
@@ -125,15 +129,17 @@ def map_runs(fn: devices.Work, arranged: PyTree, shared: PyTree) -> PyTree:
     return devices.map_parts(_ByBlock(fn), arranged, shared)
 
 
-class _ByBlock(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _ByBlock:
     fn: devices.Work
 
     def __call__(self, blocks: PyTree, shared: PyTree) -> PyTree:
         return jax.lax.map(lambda block: jax.vmap(self.fn, (0, None))(block, shared), blocks)
 
 
-def _form(agent: Agent) -> Any:
-    leaves, structure = jax.tree.flatten(agent)
+def form(tree: PyTree) -> Any:
+    """What two pytrees must share for one program to serve both."""
+    leaves, structure = jax.tree.flatten(tree)
     return structure, [jnp.shape(leaf) for leaf in leaves]
 
 

@@ -154,7 +154,7 @@ def _step(
         bonus = jax.grad(entropy_at)(params, task.policy, record)
         direction = moved(direction, settings.entropy * weight, bonus)
     fitted = state.compatible_weights
-    if fitted is not None:
+    if settings.compatible_rate is not None:
         # Solved for the new w on both sides, which is stable however large the score is.
         fitted = moved(fitted, settings.compatible_rate, direction)
         rate = settings.compatible_rate * weight

@@ -13,7 +13,7 @@ import numpy as np
 from pgjax import checks
 from pgjax.agents import truth
 from pgjax.agents.agent import Agent, Metrics
-from pgjax.agents.population import Layout, Member, Population, map_runs, members
+from pgjax.agents.population import Layout, Member, Population, form, map_runs, members
 from pgjax.agents.runs import TOTALS, Run, TrainState
 from pgjax.progress import progress
 from pgjax.struct import PyTree, Struct, static
@@ -237,9 +237,8 @@ def _checked_state(state: Any, model: PyTree, shape: tuple[int, ...]) -> TrainSt
             f"state holds runs of shape {jnp.shape(state.diverged)}, but these agents and "
             f"num_seeds make {shape}. Pass the same ones as before."
         )
-    leaves, structure = jax.tree.flatten(state.agent)
-    wanted = [shape + leaf.shape for leaf in jax.tree.leaves(model)]
-    if structure != jax.tree.structure(model) or [jnp.shape(x) for x in leaves] != wanted:
+    structure, shapes = form(model)
+    if form(state.agent) != (structure, [shape + each for each in shapes]):
         raise ValueError(
             "state is not that of this agent: its parameters, optimiser or critic differ."
         )

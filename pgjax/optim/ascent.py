@@ -1,7 +1,7 @@
 """First-order steps uphill: any optax optimiser, steps of a given length, and projection."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from pgjax import checks
 from pgjax.linalg.conjugate import inner
 from pgjax.struct import PyTree, Struct, static
 
-Optimizer = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+Optimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 
 
 class Ascent(Struct):

@@ -15,6 +15,8 @@ from pgjax.struct import PyTree
 from pgjax.trajectories import Trajectory
 
 MAX_BACKTRACKS = 20
+# The step's scale, its KL, and how often it was shortened.
+_Search = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def sampled_kl(
@@ -55,10 +57,10 @@ def kl_step(
     curvature = inner(direction, moved(product(direction), damping, direction))
     step = partial(moved, params, direction=kl_sized(direction, curvature, max_kl))
 
-    def is_too_far(search: tuple[jax.Array, ...]) -> jax.Array:
+    def is_too_far(search: _Search) -> jax.Array:
         return ~(search[1] <= max_kl) & (search[2] < MAX_BACKTRACKS)
 
-    def shorten(search: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def shorten(search: _Search) -> _Search:
         scale, kl, count = search
         # KL grows as the square of a short step. Far out it may be infinite, so at most halve.
         scale *= jnp.fmax(0.95 * jnp.sqrt(max_kl / kl), 0.5).astype(scale.dtype)

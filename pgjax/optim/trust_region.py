@@ -86,7 +86,7 @@ class _Search(NamedTuple):
     step: jax.Array
     residual: jax.Array
     direction: jax.Array
-    count: jax.Array
+    iteration: jax.Array
     done: jax.Array
 
 
@@ -116,10 +116,10 @@ def _truncated_newton(
             step + scale * direction,
             residual,
             residual + left / size * direction,
-            search.count + 1,
+            search.iteration + 1,
             ~inside | (left < 1e-6),
         )
 
     first = _Search(jnp.zeros_like(gradient), gradient, gradient, jnp.int32(0), ~gradient.any())
-    last = jax.lax.while_loop(lambda s: ~s.done & (s.count < num_iterations), advance, first)
+    last = jax.lax.while_loop(lambda s: ~s.done & (s.iteration < num_iterations), advance, first)
     return last.step, 0.5 * inner(gradient + last.residual, last.step)

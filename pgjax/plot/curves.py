@@ -38,6 +38,8 @@ def learning_curves(
             methods whose updates differ in cost.
         labels: names for the curves of a run over several agents or MDPs.
     """
+    from matplotlib.ticker import EngFormatter
+
     named = dict(runs) if isinstance(runs, Mapping) else {"": runs}
     if not named or not all(hasattr(run, "curve") for run in named.values()):
         raise ValueError("runs must be a result of pg.train, or a dict of them by name.")
@@ -62,6 +64,8 @@ def learning_curves(
             panel.set_yscale("log")
         if max(x[-1] for _, x, _ in lines) > 10 * min(x[-1] for _, x, _ in lines):
             panel.set_xscale("log")
+        else:
+            panel.xaxis.set_major_formatter(EngFormatter(sep=""))
     panels[0].set_ylabel(style.literal(LABELS.get(metric, metric)))
     if any(label for label, _, _ in lines):
         # Given outright, since matplotlib leaves out a label that starts with an underscore.
