@@ -18,7 +18,7 @@ from pgjax.exact.evaluation import (
     promoted,
     solve_policy,
 )
-from pgjax.linalg import graph
+from pgjax.linalg import graph, systems
 from pgjax.linalg.chain import Chain
 from pgjax.linalg.compensated import constant
 
@@ -72,7 +72,7 @@ def _optimal(mdp: FiniteMDP, weight: jax.Array | None) -> Optimum:
     mdp, weight = promoted((mdp, weight))
     if mdp.criterion.horizon:
         values, logits = _backward_induction(mdp, weight)
-        objective, converged = (mdp.initial * values[0]).sum(), True
+        objective, converged = (mdp.initial * values[0]).sum(), jnp.array(True)
     else:
         logits, unbounded, converged = _policy_iteration(*lax.stop_gradient((mdp, weight)))
         # At the optimum the policy's own change has no first-order effect on the values.
@@ -105,9 +105,10 @@ def _greedy(q: jax.Array, allowed: jax.Array, weight: Any) -> tuple[jax.Array, j
 
 def _backward_induction(mdp: FiniteMDP, weight: Any) -> tuple[jax.Array, jax.Array]:
     bellman = Bellman.of(mdp)
+    horizon.require_room(bellman, mdp.criterion.horizon or 1)
 
-    def earlier(later: horizon.Values, _: None) -> tuple[horizon.Values, tuple[jax.Array, ...]]:
-        rough = constant(_greedy(bellman.q_values(sum(later)), mdp.action_mask, weight)[0])
+    def earlier(later: horizon.Values, _: None) -> tuple[horizon.Values, Any]:
+        rough = constant(_greedy(bellman.q_values(jnp.add(*later)), mdp.action_mask, weight)[0])
         fine, logits = _greedy(horizon.backup(bellman, later, rough), mdp.action_mask, weight)
         return (rough, fine), (rough + fine, logits)
 
@@ -121,7 +122,7 @@ class _Iterate(NamedTuple):
     tolerance: jax.Array
     loops: jax.Array
     improving: jax.Array
-    count: jax.Array
+    steps: jax.Array
 
 
 def _policy_iteration(mdp: FiniteMDP, weight: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -137,7 +138,7 @@ def _policy_iteration(mdp: FiniteMDP, weight: Any) -> tuple[jax.Array, jax.Array
         policy = Categorical(state.logits)
         bellman = plain.with_entropy(policy, weight)
         found, gains = solve_policy(bellman, policy.probs, mdp, lost)
-        usable = allowed
+        usable: Any = allowed
         if gains is not None:
             # Reaching a class with a higher gain comes before any difference in value.
             top = _greedy(gains, allowed, None)[0][:, None]
@@ -145,15 +146,13 @@ def _policy_iteration(mdp: FiniteMDP, weight: Any) -> tuple[jax.Array, jax.Array
             usable &= gains >= top - noise
         surplus, logits = _greedy(found.advantages + (plain.extra - bellman.extra), usable, weight)
 
-        steps = abs(chain.at_successors(found.values) - found.values[:, None, None])
-        scale = (Categorical(logits).probs * (chain.weights * steps).sum(-1)).sum(1)
-        scale += eps * abs(found.values) + (0 if weight is None else weight)
+        scale = _error_scale(chain, found.values, logits) + (0 if weight is None else weight)
         # Where no value moved, the last changes were among ties, so ask for more of the next.
-        stalled = (abs(found.values - state.values) <= 16 * eps * abs(found.values).max()).all()
-        tolerance = state.tolerance * jnp.where(stalled, 4, 1)
+        stalled = (abs(found.values - state.values) <= 16 * eps * (abs(found.values) + scale)).all()
+        tolerance = jnp.minimum(state.tolerance * jnp.where(stalled, 4, 1), SURELY_BETTER)
         better = (surplus > tolerance * scale) | (~usable & (state.logits > -jnp.inf)).any(1)
         # The first step leaves the uniform policy, and a soft step is never among ties.
-        changes = better | (state.count == 0) & (lost is None) | (weight is not None and weight > 0)
+        changes = better | (state.steps == 0) & (lost is None) | (weight is not None and weight > 0)
         logits, loops = jnp.where(changes[:, None], logits, state.logits), state.loops
         if lost is not None:
             # A loop that seems better than ending is a tie, or pays without bound.
@@ -162,18 +161,26 @@ def _policy_iteration(mdp: FiniteMDP, weight: Any) -> tuple[jax.Array, jax.Array
             loops |= looping & better & (surplus > SURELY_BETTER * scale)
             better &= ~(loops | lost)
             tolerance *= jnp.where(looping, 4, 1)
-        improving = better.any() | (state.count == 0)
-        return _Iterate(logits, found.values, tolerance, loops, improving, state.count + 1)
+        improving = better.any() | (state.steps == 0)
+        return _Iterate(logits, found.values, tolerance, loops, improving, state.steps + 1)
 
     zeros, limit = jnp.zeros_like(mdp.initial), 100 + 2 * mdp.num_states
     first = _Iterate(
         start, zeros + jnp.inf, zeros + 4 * eps, zeros > 0, jnp.array(True), jnp.int32(0)
     )
-    last = lax.while_loop(lambda state: state.improving & (state.count < limit), improve, first)
+    last = lax.while_loop(lambda state: state.improving & (state.steps < limit), improve, first)
     unbounded = last.loops
     if lost is not None:
         unbounded = graph.largest_reachable(chain.mix(allowed), last.loops)
     return last.logits, unbounded, ~last.improving & ~jnp.isnan(last.values).any()
+
+
+def _error_scale(chain: Chain, values: jax.Array, logits: jax.Array) -> jax.Array:
+    """What the rounding in the advantage of `logits` is proportional to, in each state [S]."""
+    gaps = abs(chain.at_successors(values) - values[:, None, None])
+    scale = (Categorical(logits).probs * (chain.weights * gaps).sum(-1)).sum(1)
+    scale += jnp.finfo(values.dtype).eps * abs(values)
+    return scale + jnp.ptp(values) if systems.is_iterative(chain) else scale
 
 
 def _ways_out(chain: Chain, mask: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -186,11 +193,11 @@ def _ways_out(chain: Chain, mask: jax.Array) -> tuple[jax.Array, jax.Array, jax.
     def safe(lost: jax.Array) -> jax.Array:
         return mask & (lost[:, None] | ~graph.can_enter(chain, lost))
 
-    def shrink(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def shrink(state: Any) -> Any:
         lost = state[0]
         allowed = safe(lost) & ~lost[:, None]
 
-        def widen(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def widen(state: Any) -> Any:
             near, progress, _ = state
             onward = jnp.where(allowed, chain.leak + chain.step(near.astype(progress.dtype)), 0)
             new = ~near & (onward > 0).any(1)

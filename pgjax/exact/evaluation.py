@@ -29,7 +29,7 @@ def evaluate_table(policy: Categorical, mdp: FiniteMDP, weight: jax.Array | None
         values = jnp.where(endless, jnp.nan, values)
         q_values, advantages = (jnp.where(lost, jnp.nan, x) for x in (q_values, advantages))
     numbers = found.objective, values, q_values, advantages, found.occupancy
-    return Evaluation(*checks.nan_unless(solved, numbers), solved, found.single_class)
+    return Evaluation._make((*checks.nan_unless(solved, numbers), solved, found.single_class))
 
 
 def solve_policy(

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pgjax import checks
 from pgjax.exact.bellman import Bellman, Evaluation
 from pgjax.linalg.compensated import constant, two_sum
 
@@ -19,18 +20,29 @@ def backup(bellman: Bellman, later: Values, rough: jax.Array) -> jax.Array:
     return Bellman(bellman.chain, rewards, extra).advantages(coarse, fine)
 
 
+def require_room(bellman: Bellman, horizon: int) -> None:
+    """Refuse a horizon whose tables [H, S, A] cannot be held."""
+    size = 3 * horizon * bellman.rewards.size * bellman.rewards.dtype.itemsize
+    checks.require_memory(size, f"A horizon of {horizon:,}", "Shorten it, or leave it out.")
+
+
 def evaluate_steps(
     bellman: Bellman, probs: jax.Array, initial: jax.Array, horizon: int
 ) -> Evaluation:
     """J and the tables of every step, [H, S] and [H, S, A]."""
+    require_room(bellman, horizon)
     chain = bellman.chain.mix(probs)
     rewards = (probs * (bellman.rewards + bellman.extra)).sum(1)
 
     def earlier(later: Values, _: None) -> tuple[Values, tuple[jax.Array, ...]]:
-        rough = constant(rewards + chain.step(sum(later)))
+        rough = constant(rewards + chain.step(jnp.add(*later)))
         excess = backup(bellman, later, rough)
         fine = (probs * excess).sum(1)
-        return (rough, fine), (rough + fine, bellman.q_values(sum(later)), excess - fine[:, None])
+        return (rough, fine), (
+            rough + fine,
+            bellman.q_values(jnp.add(*later)),
+            excess - fine[:, None],
+        )
 
     def onward(occupancy: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
         # Rows sum to 1 − leak only to rounding, which would add up over a long horizon.
@@ -41,7 +53,10 @@ def evaluate_steps(
         return pushed + pushed * lax.stop_gradient(scale), occupancy
 
     zeros = jnp.zeros_like(initial)
-    first, tables = lax.scan(earlier, (zeros, zeros), length=horizon, reverse=True)
+    first, (values, q_values, advantages) = lax.scan(
+        earlier, (zeros, zeros), length=horizon, reverse=True
+    )
     occupancy = lax.scan(onward, initial, length=horizon)[1]
-    objective = (initial * sum(first)).sum()
-    return Evaluation(objective, *tables, occupancy, jnp.array(True), jnp.array(True))
+    objective = (initial * jnp.add(*first)).sum()
+    yes = jnp.array(True)
+    return Evaluation(objective, values, q_values, advantages, occupancy, yes, yes)

@@ -12,7 +12,7 @@ from pgjax.linalg import sweeps, systems
 from pgjax.linalg.batching import all_in_batch, in_chunks
 from pgjax.linalg.chain import Chain
 from pgjax.linalg.compensated import constant, two_sum
-from pgjax.linalg.products import total
+from pgjax.linalg.products import times, total
 
 # The fewest states of a dense chain for which sweeps can beat elimination.
 MIN_SWEPT = 48
@@ -32,12 +32,9 @@ def discounted(bellman: Bellman, probs: jax.Array, initial: jax.Array) -> Totals
     """For a chain in which every row leaks."""
     chain = bellman.chain.mix(probs)
 
-    def solve(*arrays: Any) -> tuple[jax.Array, ...]:
-        return refined(*arrays, systems.prepare(arrays[-1]))
-
     def in_general() -> Totals:
         chunk = max(2**19 // chain.size**2, 8)
-        coarse, fine, occupancy = in_chunks(solve, chunk)(bellman, probs, initial, None, chain)
+        coarse, fine, occupancy = in_chunks(_prepared, chunk)(bellman, probs, initial, chain)
         return Totals(coarse + fine, coarse, fine, bellman.advantages(coarse, fine), occupancy)
 
     if chain.successors is not None or chain.size < MIN_SWEPT:
@@ -46,7 +43,9 @@ def discounted(bellman: Bellman, probs: jax.Array, initial: jax.Array) -> Totals
 
     def swept() -> Totals:
         # `coarse` is constant and `fine` no larger than its differences, so nothing cancels.
-        onward = bellman.chain.step(fine) - (1 - bellman.chain.leak) * fine[:, None]
+        rows = bellman.chain
+        moved = times(rows.weights.reshape(-1, rows.size), fine).reshape(probs.shape)
+        onward = rows.discount * moved - (1 - rows.leak) * fine[:, None]
         advantages = bellman.surplus(coarse, fine) + onward
         return Totals(coarse + fine, coarse, fine, advantages, occupancy)
 
@@ -121,6 +120,15 @@ def refined(
         # Beyond about 1/ε steps one refinement is not enough, and here nothing looks for traps.
         fine = checks.nan_unless(occupancy.sum(0) * jnp.finfo(fine.dtype).eps < 1.5, fine)
     return coarse, fine, occupancy
+
+
+def _prepared(
+    bellman: Bellman, probs: jax.Array, initial: jax.Array, chain: Chain
+) -> tuple[jax.Array, ...]:
+    method = systems.prepare(chain)
+    # An iteration has its own copy of the weights, so the chain's need never be stored.
+    rows = method if systems.is_iterative(chain) else chain
+    return refined(bellman, probs, initial, None, rows, method)
 
 
 def _by_sweeps(

@@ -32,7 +32,7 @@ def _objective(policy: Categorical, mdp: FiniteMDP, weight: Any) -> jax.Array:
 
 
 @_objective.defjvp
-def _objective_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, ...]:
+def _objective_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     policy = primals[0]
     objective, slopes, found, between = _solved(*primals)
 

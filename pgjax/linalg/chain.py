@@ -29,9 +29,9 @@ class Chain(NamedTuple):
     weights: jax.Array
     successors: jax.Array | None
     leak: jax.Array
-    restart: jax.Array | None = None
-    target: jax.Array | None = None
-    discount: jax.Array | None = None
+    restart: Any = None
+    target: Any = None
+    discount: Any = None
 
     @property
     def size(self) -> int:
@@ -68,7 +68,7 @@ class Chain(NamedTuple):
         """Σ M[s, s′] (x[s′] − x[s]), where x [S] is the sum of `parts`, which is never formed."""
         changes = sum(self.at_successors(x) - self.per_row(x)[..., None] for x in parts)
         mean = self._row_sums(changes)
-        if self.restart is None or self.target is None:
+        if self.restart is None:
             return mean
         for x in parts:
             rough = (self.target * x).sum()

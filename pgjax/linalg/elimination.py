@@ -136,9 +136,9 @@ def _by_blocks(matrix: jax.Array, leak: jax.Array, width: int) -> Inverse:
         left, scale, right = _invert(own, own_leak + jnp.where(later, rows, 0).sum(1))
         rows = lax.dynamic_update_slice_in_dim(dot(right, rows), right, start, 1)
         columns = lax.dynamic_update_slice_in_dim(dot(left, columns), left, start, 1)
-        outside, scaled = (index < start) | later, scale[:, None] * stored(columns)
-        kept = stored((outside[:, None] & outside).astype(matrix.dtype))
-        matrix = kept * matrix + dot(scaled.T, rows)
+        outside = stored(((index < start) | later).astype(matrix.dtype))
+        scaled = scale[:, None] * stored(columns)
+        matrix = outside[:, None] * outside * matrix + dot(scaled.T, rows)
         leak += transposed_times(scaled, times(right, own_leak))
         return (matrix, leak), Inverse(
             jnp.where(later, 0, columns), scale, jnp.where(later, 0, rows)

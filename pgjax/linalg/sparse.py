@@ -61,7 +61,7 @@ class Sparse(NamedTuple):
         def apply(x: jax.Array) -> jax.Array:
             general = listed.push if transposed else lambda x: _step(listed, x)
             image = self.diagonal * x - lax.cond(bands.complete, bands.step, general, x)
-            if chain.restart is None or chain.target is None:
+            if chain.restart is None:
                 return image
             into, out_of = (chain.restart, chain.target)[:: -1 if transposed else 1]
             return image - into * dot(out_of, x)
@@ -72,9 +72,13 @@ class Sparse(NamedTuple):
         exact, norm = (self._net_outflow, _mass) if transposed else (self._net_value, _largest)
         return krylov.System(apply, exact, lambda z: scale * z, guess, norm)
 
+    def drift(self, x: jax.Array) -> Any:
+        """As `Chain.drift`."""
+        return sum(part.drift(x) for part in _outcomes(self.chain))
+
     def _net_value(self, x: jax.Array) -> jax.Array:
         """(I − M) x, from differences."""
-        return self.chain.leak * x - sum(part.drift(x) for part in _outcomes(self.chain))
+        return self.chain.leak * x - self.drift(x)
 
     def _net_outflow(self, y: jax.Array) -> jax.Array:
         """(I − M)ᵀ y, such that what leaves one state arrives at another without rounding."""
@@ -99,7 +103,8 @@ def _outcomes(chain: Chain) -> list[Chain]:
     if count > 32 or chain.successors is None:
         return [chain]
     columns = [(chain.weights[:, k, None], chain.successors[:, k, None]) for k in range(count)]
-    return [Chain(*columns[0], *chain[2:]), *(Chain(*pair, chain.leak) for pair in columns[1:])]
+    first = chain._replace(weights=columns[0][0], successors=columns[0][1])
+    return [first, *(Chain(weights, to, chain.leak) for weights, to in columns[1:])]
 
 
 def _step(chain: Chain, x: jax.Array) -> Any:

@@ -72,9 +72,10 @@ def deviations(
 
 
 def _until_settled(sweep: Callable[..., Any], start: Any, go: jax.Array) -> tuple[Any, jax.Array]:
+    first: Any = start, jnp.array(False), jnp.int32(0)
     state, settled, _ = lax.while_loop(
         lambda loop: go & ~loop[1] & (loop[2] < MAX_SWEEPS),
         lambda loop: (*sweep(loop[0]), loop[2] + 1),
-        (start, jnp.array(False), jnp.int32(0)),
+        first,
     )
     return state, settled

@@ -13,7 +13,7 @@ from pgjax.linalg.chain import Chain
 Method = elimination.Factors | sparse.Sparse
 
 # The most states of an outcome list for which an S × S array is formed.
-MAX_ELIMINATED = 4096
+MAX_ELIMINATED = 2048
 
 
 def is_iterative(chain: Chain) -> bool:

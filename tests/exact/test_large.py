@@ -86,6 +86,14 @@ def test_without_a_discount(criterion):
     assert_right(listed(nearby(200), criterion, exits=0.01))
 
 
+def test_the_best_policy_against_value_iteration():
+    mdp, values = listed(nearby(200), pg.Discounted(0.9)), np.zeros(SIZE)
+    probs, successors, rewards, _ = map(np.asarray, mdp.outcomes())
+    for _ in range(200):
+        values = (probs * (rewards + 0.9 * values[successors])).sum(2).max(1)
+    assert relative_error(pg.exact.optimal(mdp).values, values) < 1e-5
+
+
 def test_an_iteration_that_fails_gives_no_number(float32):
     mdp = listed(np.broadcast_to(STATES + 1, SHAPE), pg.Discounted(1 - 1e-6))
     found = jax.jit(jax.value_and_grad(pg.exact.objective))(

@@ -168,6 +168,12 @@ def test_a_bad_entropy_weight(weight):
         pg.exact.objective(np.zeros((3, 2)), SOFTMAX, pg.problems.forest(), entropy_weight=weight)
 
 
+def test_a_horizon_that_cannot_fit_is_refused():
+    mdp = pg.problems.forest(pg.Episodic(10**12))
+    with pytest.raises(ValueError, match="A horizon of"):
+        pg.exact.evaluate(uniform(mdp), SOFTMAX, mdp)
+
+
 def test_an_lqr_goes_to_its_own_solver():
     lqr, policy = pg.problems.lqr(), pg.policies.linear_gaussian
     params = {"weights": [[-1, -2]], "log_std": -np.inf}
