@@ -4,6 +4,7 @@ Shapes are checked always. Values are checked when they are concrete; under `jit
 becomes NaN instead, through `require` and `nan_unless`.
 """
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -60,10 +61,10 @@ def as_float(value: Any, name: str) -> jax.Array:
 def to_device(array: Any, dtype: Any) -> jax.Array:
     """A JAX array of `dtype` that stays concrete inside `jit` if `array` is."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    if not is_concrete(array):
-        return jnp.asarray(array, dtype)
     if isinstance(array, jax.Array) and array.dtype == dtype and not array.weak_type:
         return array
+    if not is_concrete(array):
+        return jnp.asarray(array, dtype)
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.array(array, dtype))
 
@@ -170,15 +171,20 @@ def require_shape(array: Any, name: str, shape: tuple[int, ...], axes: str) -> N
 
 def require_memory(num_bytes: float, what: str, remedy: str) -> None:
     """Refuse at once a job whose arrays cannot fit in the default device's memory."""
-    import psutil
-
-    on_device = jax.local_devices()[0].memory_stats() or {}
-    limit = on_device.get("bytes_limit") or psutil.virtual_memory().total
+    limit = _memory_limit()
     if num_bytes > limit:
         raise ValueError(
             f"{what} needs about {num_bytes / 1e9:,.1f} GB of memory, "
             f"and there are {limit / 1e9:,.1f} GB. {remedy}"
         )
+
+
+@functools.cache
+def _memory_limit() -> int:
+    import psutil
+
+    on_device = jax.local_devices()[0].memory_stats() or {}
+    return on_device.get("bytes_limit") or psutil.virtual_memory().total
 
 
 def first_line(error: Exception) -> str:

@@ -53,7 +53,7 @@ def map_parts(fn: Work, batched: PyTree, shared: PyTree = None) -> PyTree:
     if len(sizes) != 1 or sizes <= {(), (0,)}:
         raise ValueError(f"batched needs one leading axis on all its arrays, but has {sizes}.")
     size = sizes.pop()[0]
-    if checks.is_tracing() or not checks.is_concrete(batched, shared):
+    if not checks.is_concrete(batched, shared) or checks.is_tracing():
         return fn(batched, shared)
     if size == 1 or num_workers() == 1:
         return _compiled(fn, batched, shared)

@@ -1,6 +1,7 @@
 """Dividing a study's seeds among workers and into rounds, with sizes that suit the backend."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -31,7 +32,8 @@ def choose_layout(sampler: Sampler, num_seeds: int, num_workers: int) -> Layout:
         size = (1 << 29) // (side_by_side * sampler.numbers_per_seed)
     # Powers of two keep the number of compilations small as `num_seeds` varies.
     size = 1 << max(min(size, num_seeds // few_groups), 1).bit_length() - 1
-    many = num_seeds >= 2 * few_groups * size and np.prod(sampler.shape) <= 1 << 20
+    # More groups give better error bars, and each holds a mean of every feature.
+    many = num_seeds >= 2 * few_groups * size and math.prod(sampler.shape) <= 1 << 13
     return Layout(size, 2 * few_groups if many else few_groups, side_by_side)
 
 
@@ -42,14 +44,15 @@ def run_seeds(
     num_workers = devices.num_workers()
     layout = choose_layout(sampler, num_seeds, num_workers)
     at_once = num_workers * layout.side_by_side
-    shares = np.arange(-(-layout.num_groups // at_once) * at_once).reshape(num_workers, -1)
+    # Dealt out in turn, since the first groups may hold one block more than the others.
+    shares = np.arange(-(-layout.num_groups // at_once) * at_once).reshape(-1, num_workers).T
     stride = layout.block_size * layout.num_groups
     turns = num_workers * numbers_per_round() // (stride * sampler.numbers_per_seed)
     per_round, groups = stride * max(turns, 1), None
     for first in range(0, num_seeds, per_round):
         span = np.array([first, min(first + per_round, num_seeds)], np.uint32)
         latest = _pool(sampler, devices.map_parts(_Share(layout), shares, (sampler, key, span)))
-        groups = jax.block_until_ready(latest if groups is None else merge_groups(groups, latest))
+        groups = latest if groups is None else merge_groups(jax.block_until_ready(groups), latest)
         advance(int(span[1] - span[0]))
     assert groups is not None
     return groups

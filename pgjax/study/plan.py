@@ -1,5 +1,6 @@
 """Checking what `compare` is given, and laying it out as one job."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -120,7 +121,11 @@ def named_critics(critic: Any) -> dict[str | None, Any]:
 def named_estimators(estimators: Any, criterion: Criterion) -> dict[str, Estimator]:
     """The estimators by name; by default the classic ones that fit `criterion`."""
     if estimators is None:
-        return {name: each for name, each in classic().items() if each.fits(criterion)}
+        return {
+            name: each
+            for name, each in _classic(jnp.result_type(float)).items()
+            if each.fits(criterion)
+        }
     if not isinstance(estimators, Mapping):
         listed = estimators if isinstance(estimators, list | tuple) else [estimators]
         estimators = {as_estimator(each).name: each for each in listed}
@@ -172,6 +177,12 @@ def lay_out(
     estimators, critic_of = zip(*lanes, strict=True)
     rows = [Row(name, critic_names[critic], lane_of[name, critic]) for name, _, critic in pairs]
     return Job(estimators, policy, critic_of, num_steps), rows
+
+
+@functools.cache
+def _classic(dtype: Any) -> dict[str, LocalEstimator]:
+    """Made once for each precision: making them again is a tenth of a small study's time."""
+    return classic()
 
 
 def _is_same(first: Estimator, second: Estimator) -> bool:

@@ -35,37 +35,41 @@ def summarise(groups: Groups, gradient: jax.Array) -> Summary:
     expectation, which is also the bias that noise alone would show.
     """
     counts, count = groups.counts[:, None], groups.counts.sum()
-    offsets = groups.means - groups.means[0]
-    shift = stats.sum_rows(counts, offsets, of=jnp.multiply) / count
-    mean, offsets = groups.means[0] + shift, offsets - shift
-    squares = groups.squares + stats.sum_rows(counts, offsets, of=lambda n, offset: n * offset**2)
-    total = squares.sum(0)
+    origin = groups.means[0]
+    mean = origin + stats.sum_rows(counts, groups.means, of=lambda n, m: n * (m - origin)) / count
+    between = stats.sum_rows(counts, groups.means, of=lambda n, m: n * (m - mean) ** 2)
+    squares = groups.squares + between
 
-    # Leaving a group out moves the mean by −step × its offset, so three products give the rest.
-    error, unit = mean - gradient[:, None], gradient[:, None] / jnp.linalg.norm(gradient)
-    along = jnp.sum(mean * unit, axis=0)
+    # Everything is split along ∇J and across it, where a cosine near 1 keeps its digits.
+    length = jnp.linalg.norm(gradient)
+    unit = (gradient / jnp.where(length == 0, 1, length))[:, None]
+    total, along = stats.sum_rows(squares, mean, unit, of=lambda s, m, u: jnp.stack([s, m * u]))
     across = mean - along * unit
-    distances, offsets_along, offsets_across = (
-        jnp.sum(offsets * other, axis=1) for other in (offsets, unit, across)
+    across_squared = stats.sum_rows(across, of=jnp.square)
+
+    def products(means: jax.Array, mean: jax.Array, unit: jax.Array, across: jax.Array) -> Any:
+        offsets = means - mean
+        return jnp.stack([offsets**2, offsets * unit, offsets * across])
+
+    by_coordinate = jnp.moveaxis(groups.means, 1, 0)
+    distances, offsets_along, offsets_across = stats.sum_rows(
+        by_coordinate, mean, unit, across, of=products
     )
-    offsets_error = jnp.sum(offsets * error, axis=1)
 
-    def figures(kept: jax.Array, total: jax.Array, step: Any) -> tuple[jax.Array, ...]:
-        bias_squared = jnp.sum(error**2, 0) - 2 * step * offsets_error + step**2 * distances
-        sideways = jnp.sum(across**2, 0) - 2 * step * offsets_across
-        sideways += step**2 * (distances - offsets_along**2)
-        cosine = jnp.cos(
-            jnp.arctan2(jnp.sqrt(jnp.maximum(sideways, 0)), along - step * offsets_along)
-        )
-        cosine = jnp.where(jnp.any(mean != 0, axis=0), cosine, jnp.nan)
-        return jnp.broadcast_arrays(total / (kept - 1), total / kept + bias_squared, cosine)  # type: ignore[return-value]
+    # Leaving a group out moves the mean by −step × its offset. Row 0 leaves none out.
+    def with_whole(rows: jax.Array) -> jax.Array:
+        return jnp.pad(rows, ((1, 0), (0, 0)))
 
-    step = counts / (count - counts)
-    whole = [figure[0] for figure in figures(count, total, 0.0)]
-    left_out = figures(count - counts, total - groups.totals - count * step * distances, step)
+    step, kept = counts / (count - counts), count - with_whole(counts)
+    totals = total - with_whole(groups.totals + count * step * distances)
+    forwards = along - with_whole(step * offsets_along)
+    change = step**2 * (distances - offsets_along**2) - 2 * step * offsets_across
+    sideways = jnp.sqrt(jnp.maximum(across_squared + with_whole(change), 0))
+    biases = jnp.hypot(forwards - length, sideways)
+    cosines = forwards / jnp.where(length == 0, jnp.nan, jnp.hypot(forwards, sideways))
     variance, mse, cosine = (
-        Measured(value, stats.jackknife_error(value, others, groups.counts))
-        for value, others in zip(whole, left_out, strict=True)
+        Measured(rows[0], stats.jackknife_error(rows[0], rows[1:], groups.counts))
+        for rows in (totals / (kept - 1), totals / kept + biases**2, cosines)
     )
-    bias = Measured(jnp.linalg.norm(error, axis=0), jnp.sqrt(variance.value / count))
+    bias = Measured(biases[0], jnp.sqrt(variance.value / count))
     return Summary(mean, squares / (count - 1), variance, bias, mse, cosine)
