@@ -29,8 +29,8 @@ class Critic(Struct):
     value_params: PyTree = None
     q_params: PyTree = None
     gain: Any = 0.0
-    value_fn: Callable[[PyTree, Situation], jax.Array] | None = static(None)
-    q_fn: Callable[[PyTree, Situation, jax.Array], jax.Array] | None = static(None)
+    value_fn: Callable[[PyTree, Situation], jax.Array] | None = static(default=None)
+    q_fn: Callable[[PyTree, Situation, jax.Array], jax.Array] | None = static(default=None)
 
     @classmethod
     def from_tables(cls, values: Any = None, q_values: Any = None, gain: Any = 0.0) -> Self:

@@ -117,7 +117,7 @@ def _padded(batched: PyTree, count: int) -> PyTree:
 def _split(batched: PyTree, count: int) -> list[PyTree]:
     leaves, structure = jax.tree.flatten(_padded(batched, count))
     pieces = [jnp.split(leaf, count) for leaf in leaves]
-    return [structure.unflatten(part) for part in zip(*pieces, strict=True)]
+    return [jax.tree.unflatten(structure, part) for part in zip(*pieces, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnums=1)

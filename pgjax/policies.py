@@ -26,7 +26,7 @@ class Policy(Struct):
     """
 
     fn: Callable[[PyTree, Any], Any] = static()
-    table: Literal["logits", "probs"] | None = static(None)
+    table: Literal["logits", "probs"] | None = static(default=None)
 
     def __call__(self, params: PyTree, observation: Any, action_mask: Any = None) -> Any:
         """The distribution at one observation, limited to where `action_mask` [A] is True."""

@@ -18,14 +18,14 @@ _ROWS_AT_ONCE = 8
 class Tally(NamedTuple):
     """A sample's size, its mean, and its sum of squared deviations from that mean."""
 
-    count: jax.Array
+    size: jax.Array
     mean: jax.Array
     squares: jax.Array
 
     @property
     def variance(self) -> jax.Array:
         """The sample variance, which divides by n − 1."""
-        return self.squares / (self.count - 1)
+        return self.squares / (self.size - 1)
 
 
 def tally(samples: jax.Array) -> Tally:
@@ -40,9 +40,9 @@ def tally(samples: jax.Array) -> Tally:
 
 def merge(first: Tally, second: Tally) -> Tally:
     """The tally of two samples together. Either may be empty."""
-    mean, centre = absorb(first.count, first.mean, second.count, second.mean)
-    squares = first.squares + second.squares + second.count * (centre - second.mean) ** 2
-    return Tally(first.count + second.count, mean, squares)
+    mean, centre = absorb(first.size, first.mean, second.size, second.mean)
+    squares = first.squares + second.squares + second.size * (centre - second.mean) ** 2
+    return Tally(first.size + second.size, mean, squares)
 
 
 def absorb(

@@ -35,6 +35,10 @@ class Estimator(Struct):
     name: str = static()
     needs_episodes: bool = static()
 
+    def num_episodes(self, params: PyTree) -> int:
+        """The cost of one estimate."""
+        return 1
+
     def fits(self, criterion: Criterion) -> bool:
         """Whether the estimator is defined for `criterion`."""
         return not (self.needs_episodes and isinstance(criterion, Average))
@@ -112,7 +116,6 @@ class RolloutEstimator(Estimator):
     episodes: int | Callable[[PyTree], int] = static()
 
     def num_episodes(self, params: PyTree) -> int:
-        """The cost of one estimate."""
         return self.episodes(params) if callable(self.episodes) else self.episodes
 
     def gradient(

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from pgjax import stats
 from pgjax.envs.protocol import Environment
-from pgjax.estimators.forms import LocalEstimator, RolloutEstimator
+from pgjax.estimators.forms import LocalEstimator
 from pgjax.policies import Policy
 from pgjax.sampling.credit import Credit
 from pgjax.sampling.estimates import Lane, seed_estimates
@@ -36,6 +36,11 @@ class Sampler(Struct):
     def block_size(self) -> int:
         """The best number of seeds to run together on a CPU, where the cache decides."""
         return 128
+
+    @property
+    def has_fixed_loops(self) -> bool:
+        """Whether every block takes the same steps, so that `vmap` over blocks costs nothing."""
+        return True
 
     def features(self, keys: jax.Array, valid: jax.Array) -> jax.Array:
         """[B, F, L] for the seeds `keys` [B], and 0 for those not `valid`."""
@@ -81,10 +86,7 @@ class AnyEstimator(Sampler):
 
     @property
     def numbers_per_seed(self) -> int:
-        episodes = sum(
-            estimator.num_episodes(self.params) if isinstance(estimator, RolloutEstimator) else 1
-            for estimator, _ in self.lanes
-        )
+        episodes = sum(estimator.num_episodes(self.params) for estimator, _ in self.lanes)
         # A network's activations number about the root of its parameters, per layer.
         size = self.shape[0]
         return episodes * (self.num_steps * (32 + 4 * math.isqrt(size)) + 2 * size)
@@ -122,6 +124,10 @@ class ByCell(Sampler):
         return (
             8 * self.credit.num_steps + self.credit.walker.mdp.action_mask.size * self.credit.width
         )
+
+    @property
+    def has_fixed_loops(self) -> bool:
+        return len(self.credit.weights) == 1
 
     def credit_by_cell(self, keys: jax.Array, valid: jax.Array) -> jax.Array:
         """[B, S, A, L]."""

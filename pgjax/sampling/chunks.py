@@ -16,6 +16,9 @@ from pgjax.struct import PyTree
 
 MOST_SEEDS = 1 << 31
 
+# Before 0.12, XLA launches each operation of a loop by itself, which a small block cannot repay.
+_FUSES_LOOPS = jax.__version_info__ >= (0, 12)
+
 
 def numbers_per_round() -> int:
     """The work that one worker does between two reports of progress: a fraction of a second."""
@@ -32,6 +35,8 @@ def choose_layout(sampler: Sampler, num_seeds: int, num_workers: int) -> Layout:
         size = (1 << 29) // (side_by_side * sampler.numbers_per_seed)
     # Powers of two keep the number of compilations small as `num_seeds` varies.
     size = 1 << max(min(size, num_seeds // few_groups), 1).bit_length() - 1
+    if devices.on_cpu() and not _FUSES_LOOPS and sampler.has_fixed_loops and size < 32:
+        side_by_side = 4
     # More groups give better error bars, and each holds a mean of every feature.
     many = num_seeds >= 2 * few_groups * size and math.prod(sampler.shape) <= 1 << 13
     return Layout(size, 2 * few_groups if many else few_groups, side_by_side)
@@ -62,7 +67,7 @@ def run_seeds(
 def run_seeds_at_once(sampler: Sampler, key: jax.Array, num_seeds: int) -> Groups:
     """As `run_seeds`, on one worker and in one round, so that it can be mapped."""
     layout = choose_layout(sampler, num_seeds, 1)
-    span = np.array([0, num_seeds], np.uint32)
+    span = jnp.array([0, num_seeds], jnp.uint32)
     groups = run_groups(sampler, key, jnp.arange(layout.num_groups), span, layout)
     return in_parameters(sampler, groups)
 

@@ -6,7 +6,7 @@ estimators lie side by side on the last axis, in *lanes*, and one reverse scan s
 """
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from pgjax.sampling.alias import look_up
 from pgjax.sampling.walks import Walker
 from pgjax.struct import Struct, static
 from pgjax.trajectories import criticise
+
+Arrays = tuple[Any, ...]
 
 _VECTOR_WIDTH = 8
 _STEPS_BETWEEN_CHECKS = 32
@@ -73,7 +75,7 @@ class Credit(Struct):
         walker, ended = self.walker, self.walker.mdp.num_states
         num_segments, length, _ = self.weights.shape
 
-        def extend(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def extend(carry: Arrays) -> Arrays:
             segment, states, moves = carry
             times = self._times(segment)
             new, states = walker.walk(keys, states, times)
@@ -81,11 +83,15 @@ class Credit(Struct):
             new = jnp.where((times < self.num_steps)[:, None] & valid, new, walker.idle_move)
             return segment + 1, states, moves.at[segment].set(new)
 
-        def is_unfinished(carry: tuple[jax.Array, ...]) -> jax.Array:
+        def is_unfinished(carry: Arrays) -> jax.Array:
             return (carry[0] < num_segments) & (carry[1] != ended).any()
 
         moves = jnp.full((num_segments, length, len(keys)), walker.idle_move, jnp.int32)
-        first = (jnp.zeros((), jnp.int32), jnp.where(valid, walker.start(keys), ended), moves)
+        first: Arrays = (
+            jnp.zeros((), jnp.int32),
+            jnp.where(valid, walker.start(keys), ended),
+            moves,
+        )
         is_whole = num_segments == 1
         used, _, moves = (
             extend(first) if is_whole else jax.lax.while_loop(is_unfinished, extend, first)
@@ -100,7 +106,7 @@ class Credit(Struct):
         No two seeds may share a cell. Idle moves have no credit.
         """
 
-        def step(carry: tuple[jax.Array, ...], now: tuple[jax.Array, ...]) -> tuple[tuple, None]:
+        def step(carry: Arrays, now: Arrays) -> tuple[Arrays, None]:
             (later, sums), (time, move, cell, weight, restart) = carry, now
             if self.table is None:
                 signal, decay, baseline = self._terms(time, move, restart)
@@ -117,7 +123,7 @@ class Credit(Struct):
             )
             return (total, sums), None
 
-        def segment_back(count: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def segment_back(count: jax.Array, carry: Arrays) -> Arrays:
             segment = used - 1 - count
             times = self._times(segment)
             restarts = self.walker.restart_states(keys, times)

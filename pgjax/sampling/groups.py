@@ -92,7 +92,10 @@ def in_parameters(sampler: Sampler, groups: Groups) -> Groups:
 def merge_groups(first: Groups, second: Groups) -> Groups:
     """The totals of the same groups over two spans of seeds."""
     merged = stats.merge(
-        *(stats.Tally(part.counts[:, None, None], part.means, 0.0) for part in (first, second))
+        *(
+            stats.Tally(part.counts[:, None, None], part.means, jnp.zeros(()))
+            for part in (first, second)
+        )
     )
     return Groups(
         first.counts + second.counts,

@@ -1,7 +1,6 @@
 """Choosing the sampler for a study."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,6 @@ from pgjax.struct import PyTree
 _LARGEST_SCORE_TABLE = 1 << 26
 
 
-@partial(jax.jit, static_argnames="num_steps")
 def make_sampler(
     lanes: Sequence[Lane],
     params: PyTree,

@@ -42,6 +42,10 @@ class VisitedRows(SoftmaxTable):
         rows = min(self.credit.num_steps, num_states)
         return 8 * self.credit.num_steps + rows * num_actions * self.credit.width + num_states
 
+    @property
+    def has_fixed_loops(self) -> bool:
+        return False
+
     def absorb(
         self, keys: jax.Array, valid: jax.Array, count: jax.Array, mean: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
@@ -96,7 +100,7 @@ def _number_visits(
     size = states.shape[-1]
     pairs = (states + (num_states + 1) * jnp.arange(size, dtype=jnp.int32)).reshape(-1, size)
     visits = jnp.arange(pairs.size, dtype=jnp.int32).reshape(pairs.shape)
-    quick = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    quick: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
     chosen = look_up(
         jnp.zeros(size * (num_states + 1), jnp.int32).at[pairs].max(visits, **quick), pairs
     )

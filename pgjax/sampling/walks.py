@@ -70,7 +70,9 @@ class Walker(Struct):
     ) -> tuple[jax.Array, jax.Array]:
         """From `states` [B], the moves [N, B] at consecutive `times` [N], and the last states."""
 
-        def step(states: jax.Array, now: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        def step(
+            states: jax.Array, now: tuple[jax.Array, jax.Array | None]
+        ) -> tuple[jax.Array, jax.Array]:
             moves = alias.draw(self.moves, states, now[0])
             return self._destinations(moves, now[1]), moves
 

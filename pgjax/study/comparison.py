@@ -1,6 +1,6 @@
 """`compare`: the bias and variance of gradient estimators, over many seeds."""
 
-import math
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from pgjax.criteria import Average
 from pgjax.critic import Critic
 from pgjax.envs.finite import FiniteMDP
 from pgjax.envs.protocol import Environment
-from pgjax.estimators.forms import Estimator, RolloutEstimator
+from pgjax.estimators.forms import Estimator
 from pgjax.policies import Policy
 from pgjax.progress import progress
 from pgjax.sampling import chunks, inputs
@@ -157,21 +157,22 @@ def _result(
 
     estimator = job.estimators[row.lane]
     return Result(
-        row.estimator,
-        row.critic,
-        *lane(found.sampled),
-        lane(found.exact) if found.exact and row.lane in job.local_lanes else None,
-        np.linalg.norm(found.gradient, axis=-1),
-        estimator.num_episodes(params) if isinstance(estimator, RolloutEstimator) else 1,
-        num_seeds,
+        estimator=row.estimator,
+        critic=row.critic,
+        **lane(found.sampled)._asdict(),
+        exact=lane(found.exact) if found.exact and row.lane in job.local_lanes else None,
+        gradient_norm=np.linalg.norm(found.gradient, axis=-1),
+        episodes_per_seed=estimator.num_episodes(params),
+        num_seeds=num_seeds,
     )
 
 
 def _like(params: PyTree, flat: np.ndarray) -> PyTree:
     """`flat` [..., D] as a pytree like `params`, with those leading axes."""
     leaves, structure = jax.tree.flatten(params)
-    ends = np.cumsum([math.prod(leaf.shape) for leaf in leaves])
-    return structure.unflatten(
+    ends = itertools.accumulate(leaf.size for leaf in leaves)
+    parts = [
         flat[..., end - leaf.size : end].reshape(flat.shape[:-1] + leaf.shape)
         for leaf, end in zip(leaves, ends, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(structure, parts)

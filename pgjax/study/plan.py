@@ -24,11 +24,11 @@ from pgjax.trajectories import MissingCriticError
 
 
 class Problem(NamedTuple):
-    """What may differ between the problems of a stack. A critic of None is the default one."""
+    """What may differ between the problems of a stack. `critics` is a tuple; None is the default."""
 
     params: PyTree
-    env: Environment
-    critics: tuple[Critic | None, ...]
+    env: Any
+    critics: Any
 
 
 class Row(NamedTuple):
@@ -60,6 +60,13 @@ class Job(Struct):
             estimators=tuple(self.estimators[lane] for lane in lanes),
             critic_of=tuple(self.critic_of[lane] for lane in lanes),
         )
+
+    def parts(self, env: Environment) -> list["Job"]:
+        """The job, split so that other estimators do not keep local ones from the fast sampler."""
+        local, count = self.local_lanes, len(self.estimators)
+        if not isinstance(env, FiniteMDP) or len(local) in (0, count):
+            return [self]
+        return [self.only(local), self.only(tuple(range(len(local), count)))]
 
     def lanes(self, critics: tuple[Critic, ...]) -> list[tuple[Any, Critic]]:
         """Each estimator with its critic."""
@@ -192,7 +199,7 @@ def _is_same(first: Estimator, second: Estimator) -> bool:
         and isinstance(second, LocalEstimator)
         and first.view != second.view
         and (first.fn, first.discount_weighting) == (second.fn, second.discount_weighting)
-        and jax.tree.structure(first.args) == jax.tree.structure(second.args)
+        and jax.tree.structure(first.args) == jax.tree.structure(second.args)  # type: ignore[operator]
         and all(jax.tree.leaves(jax.tree.map(np.array_equal, first.args, second.args)))
     )
 

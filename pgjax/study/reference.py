@@ -11,10 +11,12 @@ from pgjax.critic import Critic
 from pgjax.envs.finite import FiniteMDP
 from pgjax.exact import lanes as exact_lanes
 from pgjax.exact import values
+from pgjax.exact.bellman import Evaluation
 from pgjax.exact.outcomes import num_restarts
 from pgjax.exact.variance import stationary_start
 from pgjax.policies import Policy
 from pgjax.sampling import inputs
+from pgjax.struct import PyTree
 from pgjax.study.plan import Job, Problem
 from pgjax.study.results import ExactFigures
 
@@ -42,7 +44,6 @@ class Depth(NamedTuple):
     is_uncut: bool = False
 
 
-@jax.jit
 def reference(problem: Problem, policy: Policy) -> Reference:
     """The reference of one problem, from one solve."""
     params, env, critics = problem
@@ -133,8 +134,8 @@ def exact_figures(problem: Problem, known: Reference, job: Job, depth: Depth) ->
     return ExactFigures(mean, variance, total, bias, total + bias**2, cosine, *causes)
 
 
-def _gradient_of(evaluation: Any, params: Any, policy: Policy, mdp: FiniteMDP) -> Any:
-    """The policy gradient theorem."""
+def _gradient_of(evaluation: Evaluation, params: PyTree, policy: Policy, mdp: FiniteMDP) -> Any:
+    """The policy gradient theorem, which spares a second solve."""
     probs, pull_back = jax.vjp(lambda params: mdp.action_distribution(params, policy).probs, params)
     visits = evaluation.occupancy[..., None]
     credit = jnp.where(

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from pgjax import checks, devices
-from pgjax.envs.finite import FiniteMDP
 from pgjax.exact import values
 from pgjax.exact.variance import stationary_start
 from pgjax.sampling import chunks, inputs
@@ -19,18 +18,21 @@ from pgjax.struct import PyTree
 from pgjax.study.plan import Job, Problem
 from pgjax.study.reference import Depth, Reference, exact_figures, reference
 from pgjax.study.results import ExactFigures
-from pgjax.study.summary import Summary, summarise
+from pgjax.study.summary import summarise
 
 Advance = Callable[[float], None]
 Axes = tuple[int | None, ...]
 
 
 class Findings(NamedTuple):
-    """A job's figures in NumPy, with the lanes last and, for a stack, the problems first."""
+    """A job's figures, with the lanes last and, for a stack, the problems first.
+
+    `sampled` is a `Summary`, or until they are joined one for each part of the job.
+    """
 
     objective: Any
     gradient: Any
-    sampled: Summary
+    sampled: Any
     exact: ExactFigures | None
 
 
@@ -43,21 +45,17 @@ def run_one(
     advance: Advance,
 ) -> Findings:
     """The findings on one problem. `advance` is told of each fraction of it that gets done."""
-    known = reference(problem, job.policy)
-    parts = _parts(job, problem)
-    samplers = [_sampler(problem, known, part) for part in parts]
+    known, samplers = _prepare(problem, job)
     if not _exists(known, problem):
         _explain(problem, job)
-    share = 1 / (num_seeds * len(parts))
-    summaries = [
-        summarise(
-            chunks.run_seeds(sampler, key, num_seeds, lambda seeds: advance(seeds * share)),
-            known.gradient,
-        )
+    share = 1 / (num_seeds * len(samplers))
+    groups = [
+        chunks.run_seeds(sampler, key, num_seeds, lambda seeds: advance(seeds * share))
         for sampler in samplers
     ]
-    exact = depth and exact_figures(problem, known, job.only(job.local_lanes), depth)
-    return _joined(Findings(known.objective, known.gradient, summaries, exact), parts)  # type: ignore[arg-type]
+    summaries = [summarise(each, known.gradient) for each in groups]
+    found = Findings(known.objective, known.gradient, summaries, _exact(problem, known, job, depth))
+    return _joined(found, job.parts(problem.env))
 
 
 def run_stack(
@@ -70,108 +68,91 @@ def run_stack(
     advance: Advance,
 ) -> Findings:
     """The findings on each problem of a stack; `axes` says which parts of `problem` are stacked."""
-    size, num_workers = len(problem.env.initial), devices.num_workers()  # type: ignore[attr-defined]
-    on_host = Problem(
-        *(x if a is None else jax.device_get(x) for x, a in zip(problem, axes, strict=True))
-    )
+    nothing = Problem(None, None, None)
+    stacked = jax.tree.map(np.asarray, _mixed(axes, problem, nothing))
+    shared = _mixed(axes, nothing, problem)
+    size, num_workers = len(problem.env.initial), devices.num_workers()
 
     def taken(index: Any) -> Problem:
-        return Problem(
-            *(
-                part if axis is None else jax.tree.map(lambda leaf: leaf[index], part)
-                for part, axis in zip(on_host, axes, strict=True)
-            )
-        )
+        return jax.tree.map(lambda leaf: leaf[index], stacked)
 
-    first = taken(0)
-    per_slab = num_workers * _problems_per_round(first, job, num_seeds)
+    def single(index: int) -> Problem:
+        return _mixed(axes, taken(index), shared)
+
+    per_slab = num_workers * _problems_per_round(single(0), job, num_seeds)
     slabs = []
     if size < num_workers or per_slab == 0:
         for index in range(size):
-            found = run_one(
-                key, taken(index), job, num_seeds, depth, lambda done: advance(done / size)
-            )
+            found = run_one(key, single(index), job, num_seeds, depth, lambda x: advance(x / size))
             slabs.append(jax.tree.map(lambda leaf: leaf[None], found))
     else:
         # Slabs of one size compile once; the last repeats a problem to fill up.
         per_slab = -(-size // -(-size // per_slab))
         for begin in range(0, size, per_slab):
             slab = taken(np.minimum(np.arange(begin, begin + per_slab), size - 1))
-            stacked = [None if axis is None else x for x, axis in zip(slab, axes, strict=True)]
-            shared = [x if axis is None else None for x, axis in zip(slab, axes, strict=True)]
             found, exists = devices.map_parts(
-                _Slab(axes, num_seeds, depth), stacked, (shared, job, key)
+                _Slab(axes, num_seeds, depth), slab, (shared, job, key)
             )
             if not (exists := np.asarray(exists)).all():
                 index = begin + int(np.argmin(exists))
-                _explain(taken(index), job, f"In MDP {index} of the stack: ")
-            slabs.append(_joined(found, _parts(job, first)))
+                _explain(single(index), job, f"In MDP {index} of the stack: ")
+            slabs.append(_joined(found, job.parts(problem.env)))
             advance(min(per_slab, size - begin) / size)
     return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:size], *slabs)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Slab:
-    """One worker's whole study of several problems."""
+    """One worker's whole study of several problems, and whether each has a reference."""
 
     axes: Axes
     num_seeds: int
     depth: Depth | None
 
-    def __call__(self, stacked: list[PyTree], others: PyTree) -> tuple[Findings, jax.Array]:
+    def __call__(self, stacked: Problem, others: PyTree) -> tuple[Findings, jax.Array]:
         shared, job, key = others
 
-        def prepare(own: list[PyTree]) -> Any:
-            problem = Problem(
-                *(s if a is None else o for o, s, a in zip(own, shared, self.axes, strict=True))
-            )
-            known = reference(problem, job.policy)
-            exact = self.depth and exact_figures(
-                problem, known, job.only(job.local_lanes), self.depth
-            )
-            samplers = [_sampler(problem, known, part) for part in _parts(job, problem)]
-            return Findings(known.objective, known.gradient, samplers, exact), _exists(
-                known, problem
-            )  # type: ignore[arg-type]
+        def prepare(own: Problem) -> Any:
+            problem = _mixed(self.axes, own, shared)
+            known, samplers = _prepare(problem, job)
+            return known, samplers, _exact(problem, known, job, self.depth), _exists(known, problem)
 
-        def sample(one: tuple[list[Sampler], jax.Array]) -> list[Summary]:
-            return [
-                summarise(chunks.run_seeds_at_once(each, key, self.num_seeds), one[1])
-                for each in one[0]
-            ]
+        def sample(one: tuple[list[Sampler], jax.Array]) -> Any:
+            groups = [chunks.run_seeds_at_once(each, key, self.num_seeds) for each in one[0]]
+            return [summarise(each, one[1]) for each in groups]
 
-        found, exists = jax.vmap(prepare)(stacked)
-        todo = (found.sampled, found.gradient)
+        known, samplers, exact, exists = jax.vmap(prepare)(stacked)
+        todo = (samplers, known.gradient)
         summaries = jax.lax.map(sample, todo) if devices.on_cpu() else jax.vmap(sample)(todo)
-        return found._replace(sampled=summaries), exists
-
-
-def _parts(job: Job, problem: Problem) -> list[Job]:
-    """The job, split so that other estimators do not keep local ones from the fast sampler."""
-    local, count = job.local_lanes, len(job.estimators)
-    if not isinstance(problem.env, FiniteMDP) or len(local) in (0, count):
-        return [job]
-    return [job.only(local), job.only(tuple(range(len(local), count)))]
-
-
-def _sampler(problem: Problem, known: Reference, job: Job) -> Sampler:
-    lanes = job.lanes(known.critics)
-    return make_sampler(lanes, problem.params, job.policy, problem.env, known.start, job.num_steps)
+        return Findings(known.objective, known.gradient, summaries, exact), exists
 
 
 @jax.jit
-def _samplers(problem: Problem, job: Job) -> list[Sampler]:
-    known = reference(problem, job.policy)
-    return [_sampler(problem, known, part) for part in _parts(job, problem)]
+def _prepare(problem: Problem, job: Job) -> tuple[Reference, list[Sampler]]:
+    known, (params, env, _) = reference(problem, job.policy), problem
+    return known, [
+        make_sampler(part.lanes(known.critics), params, job.policy, env, known.start, job.num_steps)
+        for part in job.parts(env)
+    ]
+
+
+def _exact(problem: Problem, known: Reference, job: Job, depth: Depth | None) -> Any:
+    return depth and exact_figures(problem, known, job.only(job.local_lanes), depth)
+
+
+def _mixed(axes: Axes, if_stacked: Problem, if_shared: Problem) -> Problem:
+    parts = zip(axes, if_stacked, if_shared, strict=True)
+    return Problem._make(shared if axis is None else stacked for axis, stacked, shared in parts)
 
 
 def _problems_per_round(problem: Problem, job: Job, num_seeds: int) -> int:
     """How many such problems one worker can finish in a round, and hold in memory together."""
-    samplers = _samplers.eval_shape(problem, job)
+    samplers = _prepare.eval_shape(problem, job)[1]
     work = num_seeds * sum(sampler.numbers_per_seed for sampler in samplers)
-    held = sum(leaf.size for leaf in jax.tree.leaves(samplers)) + problem.env.num_states**2  # type: ignore[attr-defined]
+    held = sum(leaf.size for leaf in jax.tree.leaves(samplers)) + problem.env.num_states**2
     if not devices.on_cpu():
-        work *= 32
+        # There all the seeds of a round run at once, so their work is held in memory too.
+        held += 4 * work
     return chunks.numbers_per_round() // max(work, 8 * held)
 
 

@@ -81,7 +81,7 @@ def test_compare_is_estimate_seed_by_seed(case):
     critic = pg.exact.critic(params, policy, mdp)
     options = {"num_steps": STEPS, "critic": critic}
     lanes = [(estimator, critic) for estimator in ESTIMATORS.values()]
-    sampler = samplers.make_sampler.eval_shape(lanes, params, policy, mdp, None, num_steps=STEPS)
+    sampler = jax.eval_shape(lambda: samplers.make_sampler(lanes, params, policy, mdp, None, STEPS))
     assert type(sampler).__name__.endswith(kind)
     study = pg.compare(
         KEY, params, policy, mdp, ESTIMATORS, num_seeds=SEEDS, exact=False, **options
