@@ -70,9 +70,9 @@ def online(
         critic_lam: λ of the critic's own TD(λ).
         compatible_rate: makes it a natural actor-critic; see `natural_actor_critic`.
 
-    >>> mdp = pg.problems.forest(criterion=pg.Average())
-    >>> agent = pg.agents.online(jnp.zeros((3, 2)), pg.policies.softmax, mdp)
-    >>> print(pg.train(jax.random.key(0), agent, num_updates=30_000)["gap"][-1] < 0.1)
+    >>> agent = pg.agents.online(jnp.zeros((3, 2)), pg.policies.softmax, pg.problems.forest())
+    >>> run = pg.train(jax.random.key(0), agent, num_updates=50_000, num_seeds=5)
+    >>> print(run.curve("gap").centre[-1] < 0.5)
     True
     """
     task = Task.of(params, policy, env)

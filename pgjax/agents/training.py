@@ -62,11 +62,10 @@ def train(
             problem has them. Each point then costs one solve for each run.
         description: the label of the progress bar, which a long run shows on a terminal.
 
-    >>> mdp = pg.problems.bandit()
-    >>> agent = pg.agents.batch(jnp.zeros((1, 3)), pg.policies.softmax, mdp)
-    >>> run = pg.train(jax.random.key(0), agent, num_updates=200, num_seeds=8)
+    >>> agent = pg.agents.online(jnp.zeros((3, 2)), pg.policies.softmax, pg.problems.forest())
+    >>> run = pg.train(jax.random.key(0), agent, num_updates=200, num_seeds=5)
     >>> run["gap"].shape, run.params.shape
-    ((8, 100), (8, 1, 3))
+    ((5, 100), (5, 3, 2))
     """
     key, population = checks.as_key(key), Population.of(agent)
     num_updates = checks.as_count(num_updates, "num_updates")

@@ -71,6 +71,7 @@ def test_compatible_weights_settle_on_the_natural_gradient():
         mdp,
         pg.estimators.td_actor_critic(),
         learning_rate=0,
+        compatible_rate=0.01,
         critic_learning_rate=0.003,
     )
     run = trained(agent, 100_000, 16)
