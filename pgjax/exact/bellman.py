@@ -16,7 +16,7 @@ from pgjax.linalg.products import total
 class Bellman(NamedTuple):
     """q = rewards + extra + M v, for a chain with one row per state and action.
 
-    `extra` [S, A] holds what is small beside `rewards` [S, A] and would be rounded off by it.
+    `extra` [S, A] is kept apart, since a large constant in `rewards` [S, A] would round it off.
     """
 
     chain: Chain

@@ -12,7 +12,6 @@ from pgjax.envs.finite import FiniteMDP, require_single
 from pgjax.exact import horizon, inputs, lqr
 from pgjax.exact.bellman import Bellman
 from pgjax.exact.evaluation import (
-    endless_states,
     evaluate_table,
     may_not_end,
     promoted,
@@ -143,7 +142,7 @@ def _policy_iteration(mdp: FiniteMDP, weight: Any) -> tuple[jax.Array, jax.Array
             # Reaching a class with a higher gain comes before any difference in value.
             top = _greedy(gains, allowed, None)[0][:, None]
             noise = state.tolerance[:, None] * abs(jnp.where(allowed, plain.rewards, 0)).max()
-            usable &= gains >= top - noise
+            usable = allowed & (gains >= top - noise)
         surplus, logits = _greedy(found.advantages + (plain.extra - bellman.extra), usable, weight)
 
         scale = _error_scale(chain, found.values, logits) + (0 if weight is None else weight)
@@ -156,7 +155,7 @@ def _policy_iteration(mdp: FiniteMDP, weight: Any) -> tuple[jax.Array, jax.Array
         logits, loops = jnp.where(changes[:, None], logits, state.logits), state.loops
         if lost is not None:
             # A loop that seems better than ending is a tie, or pays without bound.
-            looping = endless_states(plain, Categorical(logits).probs, mdp.criterion) & ~lost
+            looping = graph.endless_states(chain.mix(Categorical(logits).probs)) & ~lost
             logits = jnp.where(looping[:, None], state.logits, logits)
             loops |= looping & better & (surplus > SURELY_BETTER * scale)
             better &= ~(loops | lost)

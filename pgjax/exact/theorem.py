@@ -16,6 +16,7 @@ from pgjax.linalg.batching import from_lanes, in_chunks, to_lanes
 from pgjax.linalg.lanes import Lanes
 from pgjax.linalg.products import stored, sum_of_products, total
 
+# The most states, and the most actions, for which a batch is faster on the last axis.
 MAX_IN_LANES = 32
 
 
@@ -53,7 +54,8 @@ def _objective_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple
 
 def _solved(policy: Categorical, mdp: FiniteMDP, weight: Any) -> "_Solved":
     size = mdp.num_states
-    if mdp.successors is None and size <= MAX_IN_LANES and isinstance(mdp.criterion, Discounted):
+    is_small = max(size, mdp.num_actions) <= MAX_IN_LANES
+    if mdp.successors is None and is_small and isinstance(mdp.criterion, Discounted):
         # Fewer than 64 lanes are not vectorised, and a power of two collides in the cache.
         lanes = 8 + max(64, 1024 // size**2 * 4)
         return in_chunks(_theorem, lanes, _theorem_in_lanes)(policy, mdp, weight)

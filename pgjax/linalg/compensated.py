@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pgjax.linalg.products import stored, total
+from pgjax.linalg.products import is_first_largest, stored, total
 
 
 def constant(x: jax.Array) -> jax.Array:
@@ -32,7 +32,14 @@ def minus_product(c: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
 
 def split_mean(probs: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Σ probs·x over the last axis, as a constant and a remainder. `probs` sum to 1."""
-    rough = constant(total(probs * x))
+    # The constant is chosen, not computed: older XLA ignores barriers, and two readers of a sum
+    # may then round it differently. It must not be much larger than the mean of |x|.
+    rough = total(jnp.where(is_first_largest(probs), x, 0))
+    if probs.shape[-1] > 8:
+        lowest = x.min(-1, where=probs > 0, initial=jnp.inf)
+        highest = x.max(-1, where=probs > 0, initial=-jnp.inf)
+        rough = jnp.where(probs.max(-1) >= 1 / 8, rough, jnp.clip(0, lowest, highest))
+    rough = constant(rough)
     return rough, total(probs * (x - rough[..., None]))
 
 

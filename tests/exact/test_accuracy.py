@@ -101,7 +101,7 @@ def test_a_discount_beyond_float32_is_refused(float32):
 
 @pytest.mark.parametrize(
     ("strain", "bound"),
-    [({}, 1e-5), ({"shift": 1000}, 1e-5), ({"gap": 15}, 1e-5), ({"coupling": 1e-7}, 5e-2)],
+    [({}, 1e-5), ({"shift": 1000}, 1e-5), ({"gap": 15}, 1e-5), ({"coupling": 1e-7}, 2e-2)],
 )
 def test_hessian_products_at_a_discount_near_one(strain, bound, float32):
     for seed in range(3):

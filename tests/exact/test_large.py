@@ -86,6 +86,18 @@ def test_without_a_discount(criterion):
     assert_right(listed(nearby(200), criterion, exits=0.01))
 
 
+def test_average_reward_with_no_restarts_against_power_iteration():
+    mdp = listed(nearby(SIZE), pg.Average())
+    probs, successors, rewards, _ = map(np.asarray, mdp.outcomes())
+    values = np.zeros(SIZE)
+    for _ in range(200):
+        values = (probs * (rewards + values[successors])).sum(2).mean(1)
+        gain, values = values[0], values - values[0]
+    found = pg.exact.evaluate(np.zeros(SHAPE[:2]), SOFTMAX, mdp)
+    assert found.objective == pytest.approx(gain, rel=1e-5)
+    assert relative_error(found.values - found.values[0], values) < 5e-5
+
+
 def test_the_best_policy_against_value_iteration():
     mdp, values = listed(nearby(200), pg.Discounted(0.9)), np.zeros(SIZE)
     probs, successors, rewards, _ = map(np.asarray, mdp.outcomes())
