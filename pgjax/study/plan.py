@@ -24,7 +24,7 @@ from pgjax.trajectories import MissingCriticError
 
 
 class Problem(NamedTuple):
-    """What may differ between the problems of a stack. `critics` is a tuple; None is the default."""
+    """What may differ between the problems of a stack. In `critics`, None is the default one."""
 
     params: PyTree
     env: Any
