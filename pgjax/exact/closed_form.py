@@ -48,7 +48,8 @@ def discounted_return(v: Any, A: Any, s0: Any, gamma: Any) -> jax.Array:
     arrays = [checks.as_float(x, "A") for x in (v, A, s0, leak)]
     is_wide = checks.is_concrete(A) and A.dtype == np.float64 != arrays[1].dtype
     exits = checks.as_float(shortfall(A.T), "A") if is_wide else None
-    result = checks.nan_unless(valid, _discounted_return(*arrays, discount, exits))
+    rounding = jnp.finfo(A.dtype if is_wide else arrays[1].dtype).eps.astype(arrays[1].dtype)
+    result = checks.nan_unless(valid, _discounted_return(*arrays, discount, exits, rounding))
     if not inputs.is_finite(result):
         raise ValueError(
             "gamma is too large for A: from s0 the chain never ends, so the sum has no limit. "
@@ -70,10 +71,10 @@ def _require_kernel(A: Any) -> Any:
 
 @jax.jit
 def _discounted_return(*arrays: Any) -> jax.Array:
-    v, A, s0, leak, gamma, exits = promoted(arrays)
+    v, A, s0, leak, gamma, exits, rounding = promoted(arrays)
     exits = shortfall(A.T) if exits is None else exits
     # Without a discount, a column that is 1 but for rounding would give a huge finite number.
-    is_rounding = (leak == 0) & (abs(exits) <= jnp.finfo(A.dtype).eps)
+    is_rounding = (leak == 0) & (abs(exits) <= rounding)
     chain = Chain(gamma * A.T, None, leak + gamma * exits)
     closed = chain._replace(leak=jnp.where(is_rounding, 0, chain.leak))
     endless = graph.endless_states(lax.stop_gradient(closed))

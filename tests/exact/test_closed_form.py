@@ -44,6 +44,8 @@ def test_second_derivatives_in_a_free_matrix(x64):
 
 def test_no_discount_needs_an_exit():
     assert pg.exact.discounted_return([-1, -1], [[0.5, 0], [0, 1]], [1, 0], 1) == -2
+    rare = pg.exact.discounted_return([-1, -1], K * (1 - 1e-9), [1, 0], 1)
+    assert rare == pytest.approx(-1e9, rel=1e-5)
     for kernel in (K, np.float32(K)):
         with pytest.raises(ValueError, match="never ends"):
             pg.exact.discounted_return([-1, -1], kernel, [1, 0], 1)

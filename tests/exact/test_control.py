@@ -41,7 +41,7 @@ def test_agrees_with_pymdptoolbox_and_quantecon_under_vmap():
     best = jax.jit(jax.vmap(pg.exact.optimal))(pg.stack(mdps))
     for mdp, values, actions in zip(mdps, best.values, best.actions, strict=True):
         probs, rewards = np.float64(mdp.probs), np.float64(mdp.rewards[..., 0])
-        probs /= probs.sum(-1, keepdims=True)
+        probs = probs / probs.sum(-1, keepdims=True)
         first = toolbox.PolicyIteration(probs.swapaxes(0, 1), rewards, 0.95)
         first.run()
         second = quantecon.markov.DiscreteDP(rewards, probs, 0.95).solve("policy_iteration")
