@@ -15,6 +15,7 @@ nav:
   - api.md
 markdown_extensions:
   - tables
+  - pycon
   - pymdownx.superfences
   - pymdownx.snippets:
       check_paths: true
@@ -27,3 +28,6 @@ plugins:
             show_root_heading: true
             show_source: false
             members_order: source
+            docstring_options:
+              warn_unknown_params: false
+              warn_missing_types: false

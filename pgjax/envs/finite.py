@@ -38,6 +38,14 @@ class FiniteMDP(Environment):
     action_mask: jax.Array
     observed: PyTree
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("Build one with pg.FiniteMDP.from_dense or pg.FiniteMDP.from_outcomes.")
+
+    @classmethod
+    def _of(cls, fields: tables.Tables, criterion: Criterion, observations: Any) -> Self:
+        mdp = object.__new__(cls).replace(criterion=as_criterion(criterion), **fields._asdict())
+        return mdp.with_observations(observations)
+
     @classmethod
     def from_dense(
         cls,
@@ -65,7 +73,7 @@ class FiniteMDP(Environment):
         FiniteMDP(2 states, 1 actions, dense, Average())
         """
         fields = tables.from_dense(transitions, rewards, initial, terminal, action_mask)
-        return cls(as_criterion(criterion), *fields, None).with_observations(observations)
+        return cls._of(fields, criterion, observations)
 
     @classmethod
     def from_outcomes(
@@ -86,7 +94,7 @@ class FiniteMDP(Environment):
         [S] or [S, A], and `terminated` None. The rest is as in `from_dense`.
         """
         fields = tables.from_outcomes(probs, successors, rewards, terminated, initial, action_mask)
-        return cls(as_criterion(criterion), *fields, None).with_observations(observations)
+        return cls._of(fields, criterion, observations)
 
     def with_observations(self, observations: Any) -> Self:
         """The same MDP, whose policy sees `observations[s]`, or the index s if None."""
@@ -202,12 +210,12 @@ def checked_params(params: PyTree, policy: Policy, mdp: FiniteMDP) -> PyTree:
     try:
         table = jax.eval_shape(FiniteMDP.action_distribution, mdp, params, policy)
     except Exception as error:
-        seen = "the state's index"
+        seen = "that is the state's index (for features, use mdp.with_observations)"
         if mdp.observed is not None:
-            seen = f"shape {jax.tree.map(lambda leaf: leaf.shape[1:], mdp.observed)}"
+            seen = f"of shape {jax.tree.map(lambda leaf: leaf.shape[1:], mdp.observed)}"
         raise ValueError(
-            f"The policy fails on params of shape {shapes} and an observation of {seen}, for "
-            f"{mdp.num_actions} actions: {checks.first_line(error)}"
+            f"The policy must map params of shape {shapes} and an observation {seen} to a "
+            f"distribution over {mdp.num_actions} actions, but fails: {checks.first_line(error)}"
         ) from error
     checks.require_shape(table.weights, "The policy's output", mdp.action_mask.shape, "[S, A]")
     return params

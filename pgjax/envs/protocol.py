@@ -61,7 +61,8 @@ def as_environment(env: Any) -> Environment:
     if not isinstance(env, Environment):
         raise ValueError(
             f"env must be a pg.FiniteMDP or another pg.Environment, but got {type(env).__name__}. "
-            "Convert it with pg.from_gymnasium, pg.from_gymnax or pg.FiniteMDP.from_dense."
+            "Convert it with pg.from_gymnasium, pg.from_gymnax or pg.FiniteMDP.from_dense, "
+            "or a list of MDPs with pg.stack."
         )
     as_criterion(env.criterion)
     return env

@@ -62,7 +62,10 @@ class LocalEstimator(Estimator):
         """The terms of one step, as float scalars. The decay is 0 after termination."""
         terms = self.fn(step, *self.args)
         if not isinstance(terms, tuple) or any(jnp.shape(term) for term in terms):
-            raise ValueError(f"{self.name} must return pg.Terms(signal, decay, baseline), scalars.")
+            raise ValueError(
+                f"{self.name} must return pg.Terms(signal, decay, baseline), each one number. "
+                "For several values of λ or the like, use jax.vmap or pg.sweep."
+            )
         signal, decay, baseline = (jnp.asarray(term, step.reward.dtype) for term in Terms(*terms))
         return Terms(signal, jnp.where(step.terminated, 0, decay), baseline)
 
@@ -205,4 +208,6 @@ def as_estimator(estimator: Any) -> Estimator:
 
 
 def _name(fn: Callable[..., Any], name: str | None) -> str:
+    if not callable(fn):
+        raise ValueError(f"fn must be a function, but got {fn!r}.")
     return name or getattr(fn, "__name__", "estimator")

@@ -15,6 +15,8 @@ def comparison(study: Any, ax: Any = None) -> Any:
     Points are sampled, with two standard errors, and bars exact. A stack shows medians. A study
     without an exact gradient has only the variance, on one axis.
     """
+    if not hasattr(study, "results"):
+        raise ValueError(f"study must be a result of pg.compare, but got {type(study).__name__}.")
     results = list(study.values())
     names = list(dict.fromkeys(result.estimator for result in results))
     critics = list(dict.fromkeys(result.critic for result in results))

@@ -108,7 +108,7 @@ def checked_problem(
         _first_of(critics, "critic", critic_axis, size),
     )
     if size and params_axis is None and policy.table and params.ndim == 3:
-        raise ValueError(f"params has shape {params.shape}: for one a problem, pass params_axis=0.")
+        raise ValueError(f"params has shape {params.shape}: for a table each, pass params_axis=0.")
     inputs.checked_inputs(first.params, policy, first.env)
     for critic in first.critics:
         if critic is not None:
