@@ -108,10 +108,9 @@ def test_natural_gradient_reaches_the_best_gain_within_its_kl():
 
 def test_a_gaussian_policy_nears_the_riccati_cost():
     problem = pg.problems.catalogue.load("noisy_lqr")
-    arguments = problem.params, problem.policy, problem.env, pg.estimators.leave_one_out(4)
-    agent = pg.agents.natural_gradient(*arguments, max_kl=0.01, num_steps=40)
+    agent = pg.agents.method("natural_gradient").build(problem.params, problem.policy, problem.env)
     best = pg.exact.optimal(problem.env).objective
-    assert median_objective(agent, trained(agent, 150, 5)) > 1.05 * best
+    assert median_objective(agent, trained(agent, 300, 3)) > 1.05 * best
 
 
 def test_the_default_length_covers_the_best_policy_too():

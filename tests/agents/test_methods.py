@@ -30,7 +30,7 @@ def test_every_method_makes_an_update_that_keeps_its_state_in_shape(name):
     assert jax.eval_shape(agent.step, KEY, state)[0].params == state.params
 
 
-@pytest.mark.parametrize("name", ["td_actor_critic", "td_lambda_forward"])
+@pytest.mark.parametrize("name", ["td_actor_critic", "actor_critic_batch"])
 def test_defaults_learn_frozen_lake(name):
     agent = built(load("FrozenLake-v1"), name)
     assert median_objective(agent, trained(agent, METHODS[name].num_updates, 4)) > 0.45
