@@ -1,5 +1,8 @@
 site_name: pgjax
 theme: readthedocs
+exclude_docs: |
+  *.py
+  timings*.md
 nav:
   - index.md
   - conventions.md
@@ -15,7 +18,6 @@ nav:
   - api.md
 markdown_extensions:
   - tables
-  - pycon
   - pymdownx.superfences
   - pymdownx.snippets:
       check_paths: true
@@ -27,6 +29,7 @@ plugins:
           options:
             show_root_heading: true
             show_source: false
+            extensions: [docs/fence_examples.py]
             members_order: source
             docstring_options:
               warn_unknown_params: false

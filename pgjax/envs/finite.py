@@ -42,7 +42,10 @@ class FiniteMDP(Environment):
         raise TypeError("Build one with pg.FiniteMDP.from_dense or pg.FiniteMDP.from_outcomes.")
 
     @classmethod
-    def _of(cls, fields: tables.Tables, criterion: Criterion, observations: Any) -> Self:
+    def unchecked(
+        cls, fields: tables.Tables, criterion: Criterion, observations: Any = None
+    ) -> Self:
+        """An MDP from arrays that are already valid and in the stored form."""
         mdp = object.__new__(cls).replace(criterion=as_criterion(criterion), **fields._asdict())
         return mdp.with_observations(observations)
 
@@ -73,7 +76,7 @@ class FiniteMDP(Environment):
         FiniteMDP(2 states, 1 actions, dense, Average())
         """
         fields = tables.from_dense(transitions, rewards, initial, terminal, action_mask)
-        return cls._of(fields, criterion, observations)
+        return cls.unchecked(fields, criterion, observations)
 
     @classmethod
     def from_outcomes(
@@ -94,7 +97,7 @@ class FiniteMDP(Environment):
         [S] or [S, A], and `terminated` None. The rest is as in `from_dense`.
         """
         fields = tables.from_outcomes(probs, successors, rewards, terminated, initial, action_mask)
-        return cls._of(fields, criterion, observations)
+        return cls.unchecked(fields, criterion, observations)
 
     def with_observations(self, observations: Any) -> Self:
         """The same MDP, whose policy sees `observations[s]`, or the index s if None."""

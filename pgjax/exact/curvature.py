@@ -23,7 +23,7 @@ WORKSPACE = 2**26
 
 
 def fisher(params: PyTree, policy: Policy, mdp: FiniteMDP) -> jax.Array:
-    """F = E[ψψᵀ] [D, D] under the normalised occupancy, in the order of `ravel_pytree(params)`.
+    """F = E[ψψᵀ], D × D, under the normalised occupancy, in the order of `ravel_pytree(params)`.
 
     It is singular for softmax, so do not solve with it: use `natural_gradient`.
     """

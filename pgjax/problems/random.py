@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from pgjax import checks
 from pgjax.criteria import Criterion, Discounted, as_criterion
 from pgjax.envs.finite import FiniteMDP
+from pgjax.envs.tables import Tables
 
 
 def garnet(
@@ -61,16 +62,15 @@ def _random_mdp(
     # Drawn in float32 in either precision, so that a key names one MDP. A draw of 0 has no log.
     uniform = jax.random.uniform(probs_key, shape, jnp.float32, minval=2.0**-24)
     weights = -jnp.log(uniform.astype(float))
-    return FiniteMDP(
-        criterion,
+    tables = Tables(
         probs=weights / weights.sum(-1, keepdims=True),
         successors=None if dense else _distinct_states(successors_key, shape),
         rewards=jax.random.uniform(rewards_key, (*shape[:2], 1), jnp.float32).astype(float),
         terminated=None,
         initial=jnp.full(shape[0], 1 / shape[0], float),
         action_mask=jnp.ones(shape[:2], bool),
-        observed=None,
     )
+    return FiniteMDP.unchecked(tables, criterion)
 
 
 def _distinct_states(key: jax.Array, shape: tuple[int, int, int]) -> jax.Array:

@@ -136,7 +136,7 @@ def test_bad_arrays_are_named(call, message):
         (R, pg.policies.direct, None, "a probability must lie"),
         (R[:2], pg.policies.softmax, [0, 1, 2], "params has rows 0 to 1"),
         (R, pg.policies.softmax, R, "needs observations that are integers"),
-        (np.ones(2), pg.policies.linear_softmax, P, "The policy fails on params of shape"),
+        (np.ones(2), pg.policies.linear_softmax, P, "The policy must map params of shape"),
         (0.0, pg.Policy(lambda p, o: pg.Normal(p, 1)), None, "actions are discrete"),
         (np.ones(3), pg.Policy(lambda p, o: pg.Categorical(p)), None, "there are 3 actions"),
     ],
