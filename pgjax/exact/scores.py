@@ -13,7 +13,7 @@ from pgjax.struct import PyTree
 
 # Forward mode costs one pass of the policy for each coordinate, which for a network is quadratic.
 # So reverse mode finds all of its scores at once, up to this many.
-_LARGEST_SCORE_TABLE = 2**25
+LARGEST_SCORE_TABLE = 2**25
 
 
 def score_columns(
@@ -21,7 +21,7 @@ def score_columns(
 ) -> Callable[[jax.Array], jax.Array]:
     """A function from W flat coordinates to their scores, [A, 1, S, W]."""
     flat, unravel = ravel_pytree(params)
-    if policy.table or mdp.action_mask.size * flat.size > _LARGEST_SCORE_TABLE:
+    if policy.table or mdp.action_mask.size * flat.size > LARGEST_SCORE_TABLE:
 
         def logits(flat: jax.Array) -> jax.Array:
             return mdp.action_distribution(unravel(flat), policy).logits.T[:, None]
@@ -32,12 +32,19 @@ def score_columns(
 
         return jax.vmap(column, out_axes=-1)
 
+    table = score_table(params, policy, mdp)
+    return lambda indices: jnp.moveaxis(table[..., indices], 1, 0)[:, None]
+
+
+def score_table(params: PyTree, policy: Policy, mdp: FiniteMDP) -> jax.Array:
+    """ψ(s, a) as [S, A, D]."""
+    flat, unravel = ravel_pytree(params)
+
     def in_state(seen: tuple[PyTree, jax.Array]) -> jax.Array:
         return jax.jacrev(lambda flat: policy(unravel(flat), *seen).logits)(flat)
 
     at_once = math.ceil(2**20 / (mdp.num_actions * flat.size))
-    table = map_evenly(in_state, (mdp.observations, mdp.action_mask), at_once)
-    return lambda indices: jnp.moveaxis(table[..., indices], 1, 0)[:, None]
+    return map_evenly(in_state, (mdp.observations, mdp.action_mask), at_once)
 
 
 def map_evenly(fn: Callable[[PyTree], PyTree], inputs: PyTree, at_once: int) -> PyTree:

@@ -9,16 +9,15 @@ from pgjax import devices
 from pgjax.envs.finite import FiniteMDP
 from pgjax.envs.protocol import Environment
 from pgjax.estimators.forms import LocalEstimator
+from pgjax.exact.scores import LARGEST_SCORE_TABLE, score_table
 from pgjax.policies import Policy
 from pgjax.sampling.blocks import AnyEstimator, Sampler
 from pgjax.sampling.credit import Credit
 from pgjax.sampling.estimates import Lane
-from pgjax.sampling.scored import Covariance, ScoreTable, score_table
+from pgjax.sampling.scored import Covariance, ScoreTable
 from pgjax.sampling.tabular import SoftmaxTable, VisitedRows
 from pgjax.sampling.walks import Walker
 from pgjax.struct import PyTree
-
-_LARGEST_SCORE_TABLE = 1 << 26
 
 
 def make_sampler(
@@ -36,16 +35,16 @@ def make_sampler(
     is_table = policy.table == "logits" and env.observed is None
     cells, size = env.action_mask.size, general.shape[0]
     # A backward pass costs a step a few times the parameters; the score table, a cell once.
-    if not is_table and (cells > 16 * num_steps or cells * size > _LARGEST_SCORE_TABLE):
+    if not is_table and (cells > 16 * num_steps or cells * size > LARGEST_SCORE_TABLE):
         return general
     actions = env.action_distribution(params, policy)
     walker = Walker.of(env, actions.probs, env.initial if start is None else start)
     credit = Credit.of(walker, lanes, num_steps)  # type: ignore[arg-type]
+    parts = (credit, actions.probs, -jnp.expm1(actions.logits))
     if is_table:
-        sparse = env.num_states > min(num_steps, 128) and devices.on_cpu()
-        kind = VisitedRows if sparse else SoftmaxTable
-        return kind(credit, actions.probs, -jnp.expm1(actions.logits))
+        is_sparse = env.num_states > min(num_steps, 128) and devices.on_cpu()
+        return VisitedRows(*parts) if is_sparse else SoftmaxTable(*parts)
     scores = score_table(params, policy, env)
-    if cells < size:
-        return Covariance(credit, scores, jnp.matmul(scores, scores.T, precision="highest"))
+    if cells < size and env.num_actions > 1:
+        return Covariance.of(SoftmaxTable(*parts), scores)
     return ScoreTable(credit, scores)

@@ -1,45 +1,53 @@
 """Samplers for any policy on a finite MDP, through its table of scores."""
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 
-from pgjax.envs.finite import FiniteMDP
-from pgjax.policies import Policy
 from pgjax.sampling.blocks import ByCell
-from pgjax.struct import PyTree
+from pgjax.sampling.tabular import SoftmaxTable
 
 
 class ScoreTable(ByCell):
-    """Any policy with few parameters: one product with its table of `scores` [S·A, D]."""
+    """Any policy with few parameters: one product with its table of `scores` [S, A, D]."""
 
     scores: jax.Array
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.scores.shape[1], self.credit.width
+        return self.scores.shape[-1], self.credit.width
 
     def features(self, keys: jax.Array, valid: jax.Array) -> jax.Array:
-        credit = self.credit_by_cell(keys, valid).reshape(len(keys), len(self.scores), -1)
-        return jnp.einsum("bcl,cd->bdl", credit, self.scores, precision="highest")
+        credit = self.credit_by_cell(keys, valid)
+        return jnp.einsum("bsal,sad->bdl", credit, self.scores, precision="highest")
 
 
 class Covariance(ByCell):
-    """Any policy with more parameters than cells: only the credit's covariance is kept.
+    """Any policy with more parameters than cells: only the features' covariance is kept.
 
-    `gram` is `scores` times its transpose.
+    The features are the gradient in each state's logits. That sums to 0 over the actions, so the
+    last is left out, and `slopes` [F, D] are the derivatives of each logit less the last one.
+    `gram` is `slopes` times its transpose.
     """
 
-    scores: jax.Array
+    table: SoftmaxTable
+    slopes: jax.Array
     gram: jax.Array
+
+    @classmethod
+    def of(cls, table: SoftmaxTable, scores: jax.Array) -> Self:
+        """From the sampler of the policy's logits, and its `scores` [S, A, D]."""
+        slopes = (scores[:, :-1] - scores[:, -1:]).reshape(-1, scores.shape[-1])
+        return cls(table.credit, table, slopes, jnp.matmul(slopes, slopes.T, precision="highest"))
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.scores), len(self.credit.lanes)
+        return len(self.slopes), len(self.credit.lanes)
 
     def features(self, keys: jax.Array, valid: jax.Array) -> jax.Array:
-        credit = self.credit_by_cell(keys, valid)[..., : len(self.credit.lanes)]
-        return credit.reshape(len(keys), *self.shape)
+        rows = self.table.features(keys, valid).reshape(len(keys), *self.table.probs.shape, -1)
+        return rows[:, :, :-1, : self.shape[1]].reshape(len(keys), *self.shape)
 
     def squares(self, features: jax.Array, centre: jax.Array, valid: jax.Array) -> jax.Array:
         by_lane = jnp.moveaxis(features - centre * valid[:, None, None], 2, 0)
@@ -49,16 +57,6 @@ class Covariance(ByCell):
         return jnp.maximum(jnp.sum(squares * self.gram, axis=(1, 2)), 0)
 
     def in_parameters(self, means: jax.Array, squares: jax.Array) -> tuple[jax.Array, jax.Array]:
-        half = jnp.einsum("lfg,gd->lfd", squares, self.scores, precision="highest")
-        means = jnp.einsum("gfl,fd->gdl", means, self.scores, precision="highest")
-        return means, jnp.maximum(jnp.sum(half * self.scores, axis=1), 0).T
-
-
-def score_table(params: PyTree, policy: Policy, mdp: FiniteMDP) -> jax.Array:
-    """ψ(s, a) as [S·A, D]."""
-    flat, unflatten = ravel_pytree(params)
-
-    def of_state(observation: PyTree, mask: jax.Array) -> jax.Array:
-        return jax.jacrev(lambda flat: policy(unflatten(flat), observation, mask).logits)(flat)
-
-    return jax.vmap(of_state)(mdp.observations, mdp.action_mask).reshape(-1, len(flat))
+        half = jnp.einsum("lfg,gd->lfd", squares, self.slopes, precision="highest")
+        means = jnp.einsum("gfl,fd->gdl", means, self.slopes, precision="highest")
+        return means, jnp.maximum(jnp.sum(half * self.slopes, axis=1), 0).T

@@ -192,7 +192,7 @@ def test_a_network_by_either_mode_and_in_chunks(monkeypatch, x64):
     monkeypatch.setattr(lanes, "_USUAL_CHUNK", 1)
     monkeypatch.setattr(lanes, "_WIDE_ROW", 6)
     for num_steps, limit in [(1, 2**25), (2, 0)]:
-        monkeypatch.setattr(scores, "_LARGEST_SCORE_TABLE", limit)
+        monkeypatch.setattr(scores, "LARGEST_SCORE_TABLE", limit)
         pair = [(E.reinforce(), pg.Critic())]
         found = lanes.lane_variances(pair, params, policy, mdp, None, num_steps)
         np.testing.assert_allclose(ravel_pytree(found)[0], expected, rtol=1e-12)
