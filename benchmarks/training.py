@@ -1,7 +1,8 @@
 """T1 and T2: whole training runs, beside the same algorithms written with rlax and optax.
 
 The two sides draw different random numbers, so they are checked by what they learn: each must
-improve, and their means over seeds must agree to within five standard errors.
+improve, and their means over seeds must agree to within five standard errors. Neither side's
+time includes setting up its algorithm; that of pgjax includes recording its curves.
 """
 
 from collections.abc import Iterator
@@ -30,17 +31,18 @@ def online_tables(quick: bool) -> Iterator[Case]:
     outcome_logits, start_logits = jnp.log(probs), jnp.log(mdp.initial)
     logits, key = jnp.zeros((16, 4)), jax.random.key(0)
 
+    agent = pg.agents.online(
+        logits,
+        pg.policies.softmax,
+        mdp,
+        pg.estimators.td_lambda_backward(LAM),
+        optimizer=optax.sgd,
+        learning_rate=actor_rate,
+        critic_learning_rate=critic_rate,
+        critic_lam=LAM,
+    )
+
     def ours() -> jax.Array:
-        agent = pg.agents.online(
-            logits,
-            pg.policies.softmax,
-            mdp,
-            pg.estimators.td_lambda_backward(LAM),
-            optimizer=optax.sgd,
-            learning_rate=actor_rate,
-            critic_learning_rate=critic_rate,
-            critic_lam=LAM,
-        )
         return pg.train(key, agent, num_updates=num_steps, num_seeds=num_seeds, exact=False).params
 
     actor, critic = optax.sgd(actor_rate), optax.sgd(critic_rate)
@@ -110,20 +112,21 @@ def batch_networks(quick: bool) -> Iterator[Case]:
     first_params = lambda key: actor.init(key, observation)  # noqa: E731
     first_critic = lambda key: pg.critics.from_flax(key, env, critic)  # noqa: E731
 
+    agent = pg.agents.batch(
+        first_params,
+        pg.policies.from_flax(actor),
+        env,
+        pg.estimators.td_lambda_backward(LAM, discount_weighting=False),
+        learning_rate=rate,
+        num_rollouts=num_envs,
+        num_steps=num_steps,
+        resume=True,
+        critic=first_critic,
+        critic_learning_rate=rate,
+        critic_lam=LAM,
+    )
+
     def ours() -> jax.Array:
-        agent = pg.agents.batch(
-            first_params,
-            pg.policies.from_flax(actor),
-            env,
-            pg.estimators.td_lambda_backward(LAM, discount_weighting=False),
-            learning_rate=rate,
-            num_rollouts=num_envs,
-            num_steps=num_steps,
-            resume=True,
-            critic=first_critic,
-            critic_learning_rate=rate,
-            critic_lam=LAM,
-        )
         return pg.train(key, agent, num_updates=num_updates, num_seeds=num_seeds)["episodes"]
 
     optimizer = optax.adam(rate)

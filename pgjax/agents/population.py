@@ -17,7 +17,7 @@ from pgjax.struct import PyTree, Struct, static
 # How many bytes the runs of one block may touch in an update. On a CPU, 512 runs are enough to
 # hide the cost of starting each operation, and more would only leave the cache.
 CPU_BLOCK_RUNS = 512
-CPU_BLOCK_BYTES = 1 << 24
+CPU_BLOCK_BYTES = 1 << 22
 DEVICE_BLOCK_BYTES = 1 << 30
 
 
