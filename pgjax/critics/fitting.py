@@ -18,8 +18,8 @@ from pgjax.exact.inputs import is_finite
 from pgjax.exact.variance import checked_critic
 from pgjax.policies import Policy
 from pgjax.sampling.inputs import checked_inputs
-from pgjax.sampling.lengths import resolve_num_steps
-from pgjax.sampling.rollouts import episode
+from pgjax.sampling.lengths import follows_policy, padded_length, resolve_num_steps
+from pgjax.sampling.rollouts import cut, episode
 from pgjax.struct import PyTree
 
 METHODS = ("monte_carlo", "td", "sarsa", "lstd")
@@ -70,6 +70,7 @@ def learned(
     params = checked_inputs(params, policy, env)
     lam = checks.as_fraction(1.0 if method == "monte_carlo" else lam, "lam")
     checks.require_shape(lam, "lam", (), "[]")
+    pads = num_steps is None and follows_policy(env)
     num_steps = resolve_num_steps(num_steps, params, policy, env)
     start_key, key = jax.random.split(key)
     if critic is None and isinstance(env, FiniteMDP):
@@ -84,9 +85,10 @@ def learned(
     usual = PROJECTION_PASSES if is_linear else DESCENT_PASSES
     passes = checks.as_count(usual if max_passes is None else max_passes, "max_passes")
     follows_q = method == "sarsa" or critic.value_fn is None
-    shape = (count, num_steps)
+    shape = (count, padded_length(num_steps, count) if pads else num_steps)
+    length = num_steps if pads else None
     found = _learn(
-        key, params, policy, env, critic, lam, passes, shape, follows_q, method == "lstd"
+        key, params, policy, env, critic, lam, passes, length, shape, follows_q, method == "lstd"
     )
     if not is_finite(found):
         raise ValueError("The critic is not finite: the episodes' states or rewards overflow.")
@@ -150,6 +152,7 @@ def _learn(
     critic: Critic,
     lam: jax.Array,
     passes: jax.Array,
+    length: int | None,
     shape: tuple[int, int],
     follows_q: bool,
     solves: bool,
@@ -157,6 +160,8 @@ def _learn(
     episodes_key, descent_key = jax.random.split(key)
     keys = jax.random.split(episodes_key, shape[0])
     episodes = jax.vmap(lambda key: episode(key, params, policy, env, None, shape[1]))(keys)
+    if length is not None:
+        episodes = jax.vmap(cut, (0, None, None))(episodes, env, length)
     batch = regression.Batch(jax.lax.stop_gradient(episodes), env.criterion, follows_q)
     gain = episodes.rewards.mean() if isinstance(env.criterion, Average) else jnp.zeros(())
     critic = critic.replace(gain=gain)

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from pgjax import checks
 from pgjax.critic import Critic
 from pgjax.envs.protocol import Environment
-from pgjax.estimators.forms import Estimator, RolloutEstimator, as_estimator
+from pgjax.estimators.forms import Estimator, LocalEstimator, RolloutEstimator, as_estimator
 from pgjax.exact.variance import checked_critic, stationary_start
 from pgjax.policies import Policy
 from pgjax.sampling import inputs
-from pgjax.sampling.lengths import resolve_num_steps
-from pgjax.sampling.rollouts import episode, stepped_episode
+from pgjax.sampling.lengths import follows_policy, padded_length, resolve_num_steps
+from pgjax.sampling.rollouts import cut, episode, stepped_episode
 from pgjax.struct import PyTree
 from pgjax.trajectories import Trajectory
 
@@ -49,13 +49,32 @@ def estimate(
     key, estimator = checks.as_key(key), as_estimator(estimator)
     params = inputs.checked_inputs(params, policy, env)
     estimator.require_fit(env.criterion)
-    num_steps = resolve_num_steps(num_steps, params, policy, env)
-    checks.require_memory(64 * num_steps, f"num_steps={num_steps:,}", "Use fewer steps.")
+    length = resolve_num_steps(num_steps, params, policy, env)
+    checks.require_memory(64 * length, f"num_steps={length:,}", "Use fewer steps.")
     if critic is None:
         critic = inputs.default_critic(params, policy, env)
-    lane = (estimator, checked_critic(critic, env))
+    critic = checked_critic(critic, env)
     start = stationary_start(params, policy, env)
-    return seed_estimates(key, [lane], params, policy, env, start, num_steps)[0]
+    # Only local terms are sure not to notice padding.
+    if num_steps is None and isinstance(estimator, LocalEstimator) and follows_policy(env):
+        padded = padded_length(length)
+        return _padded_estimate(key, estimator, critic, params, policy, env, length, padded)
+    return seed_estimates(key, [(estimator, critic)], params, policy, env, start, length)[0]
+
+
+@partial(jax.jit, static_argnames="padded")
+def _padded_estimate(
+    key: jax.Array,
+    estimator: LocalEstimator,
+    critic: Critic,
+    params: PyTree,
+    policy: Policy,
+    env: Environment,
+    length: int,
+    padded: int,
+) -> PyTree:
+    trajectory = cut(episode(key, params, policy, env, None, padded), env, length)
+    return estimator.gradient(params, policy, trajectory, critic)
 
 
 @partial(jax.jit, static_argnames="num_steps")

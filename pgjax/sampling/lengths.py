@@ -19,6 +19,8 @@ from pgjax.struct import PyTree
 LEFT_OUT = 1e-4
 AVERAGE_REWARD_STEPS = 1_000
 LONGEST_DEFAULT = 1_000_000
+# Padding this many steps costs less than compiling once.
+MOST_PADDED_STEPS = 2**21
 
 
 def resolve_num_steps(
@@ -49,11 +51,22 @@ def resolve_num_steps(
     return length
 
 
+def follows_policy(env: Environment) -> bool:
+    """Whether the default length depends on the policy."""
+    can_end = isinstance(env, FiniteMDP) and env.terminated is not None
+    return can_end and env.criterion.horizon is None and not isinstance(env.criterion, Average)
+
+
+def padded_length(length: int, num_episodes: int = 1) -> int:
+    """A length to run for before the cut at `length`, so that nearby ones share compiled code."""
+    padded = 1 << (length - 1).bit_length()
+    return padded if padded * num_episodes <= MOST_PADDED_STEPS else length
+
+
 def _default_length(
     params: PyTree, policy: Policy, env: Environment, params_axis: int | None
 ) -> int:
-    can_end = isinstance(env, FiniteMDP) and env.terminated is not None
-    if isinstance(env.criterion, Discounted) and not can_end:
+    if isinstance(env.criterion, Discounted) and not follows_policy(env):
         leak = float(np.min(env.criterion.one_minus_gamma))
         return 1 if leak == 1 else math.floor(math.log(LEFT_OUT) / math.log1p(-leak)) + 1
     if not isinstance(env, FiniteMDP):

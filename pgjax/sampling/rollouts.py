@@ -59,6 +59,12 @@ def episode(
     return as_episode(records, env)
 
 
+def cut(trajectory: Trajectory, env: Environment, length: Any) -> Trajectory:
+    """The same episode, cut after `length` steps and then padded. Not for average reward."""
+    is_last = trajectory.times == length - 1
+    return as_episode(trajectory.replace(truncated=trajectory.truncated | is_last), env)
+
+
 def stepped_episode(
     key: jax.Array,
     params: PyTree,

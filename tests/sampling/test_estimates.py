@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pgjax as pg
+from tests.envs.support import compilations
 
 KEY, SOFTMAX = jax.random.key(0), pg.policies.softmax
 LOGITS = np.random.default_rng(0).normal(size=(16, 4))
@@ -107,3 +108,28 @@ def test_a_policy_that_does_not_exist_gives_nan_under_jit():
     mdp = pg.problems.forest()
     run = jax.jit(lambda logits: pg.rollout(KEY, logits, SOFTMAX, mdp, num_steps=5).objective)
     assert np.isnan(run(jnp.full((3, 2), -jnp.inf)))
+
+
+def test_a_default_length_cuts_where_a_given_one_does_and_new_ones_compile_nothing():
+    from pgjax.sampling.lengths import resolve_num_steps
+
+    # Endings are rare, so that episodes do reach the cut.
+    rewards, ends = np.arange(4.0).reshape(1, 2, 2), [[[False, True]] * 2]
+    probs, successors = [[[0.999, 0.001], [0.7, 0.3]]], np.zeros((1, 2, 2), int)
+    mdp = pg.FiniteMDP.from_outcomes(probs, successors, rewards, ends, [1], pg.Discounted(0.7))
+    estimator = pg.estimators.reinforce(discount_weighting=False)
+    old, new = np.array([[1.0, 0.0]]), np.array([[3.0, 0.0]])
+    length = resolve_num_steps(None, new, SOFTMAX, mdp)
+    assert resolve_num_steps(None, old, SOFTMAX, mdp) < length < 32
+    assert pg.rollout(KEY, new, SOFTMAX, mdp, num_steps=length).truncated[-1]
+
+    def results(logits, num_steps=None):
+        problem, options = (logits, SOFTMAX, mdp), {"num_steps": num_steps}
+        critic = pg.critics.learned(KEY, *problem, num_episodes=20, **options)
+        return pg.estimate(KEY, estimator, *problem, **options), critic.q_params
+
+    results(old)
+    with compilations() as compiled:
+        found = results(new)
+    assert not compiled
+    np.testing.assert_allclose(found, results(new, length), rtol=1e-5)
