@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+
 from pgjax.struct import PyTree
 
 
@@ -18,10 +20,25 @@ def pure_function(module: Any) -> Callable[..., Any]:
     nnx = sys.modules.get("flax.nnx")
     if nnx is not None and isinstance(module, nnx.Module):
         graph, _, others = nnx.split(module, nnx.Param, ...)
-        return lambda params, *inputs: nnx.merge(graph, others, params, copy=True)(*inputs)
+        # Without other state, the graph alone says what the function is.
+        return _Nnx(graph, others, object() if jax.tree.leaves(others) else graph)
     if isinstance(module, type) or not hasattr(module, "apply"):
         raise ValueError(f"module must be an instance of a flax module, but got {module!r}.")
     return _Linen(module)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Nnx:
+    """Equal for an equal `identity`, so that wrapping a module again compiles nothing."""
+
+    graph: Any = dataclasses.field(compare=False)
+    others: Any = dataclasses.field(compare=False)
+    identity: Any = dataclasses.field(hash=False)
+
+    def __call__(self, params: PyTree, *inputs: Any) -> Any:
+        from flax import nnx
+
+        return nnx.merge(self.graph, self.others, params, copy=True)(*inputs)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

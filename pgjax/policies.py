@@ -1,6 +1,7 @@
 """Policies: functions from parameters and one observation to a distribution over actions."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -60,18 +61,27 @@ def score(
     [[-0.5  0.5]]
     """
     params, policy = checks.as_params(params), as_policy(policy)
-
-    def log_prob(params: PyTree) -> jax.Array:
-        return policy(params, observation, action_mask).log_prob(action)
-
-    # Outside `grad` the values are concrete, so a bad one raises.
-    value = log_prob(params)
-    if value.ndim:
-        raise ValueError("score takes one observation and one action; use jax.vmap for a batch.")
+    seen = jax.tree.map(lambda leaf: checks.as_numbers(leaf, "observation"), observation)
+    mask = None if action_mask is None else checks.as_numbers(action_mask, "action_mask")
+    value, gradient = _score(params, policy, seen, checks.as_numbers(action, "action"), mask)
+    if checks.is_concrete(value) and math.isfinite(value):
+        return gradient
+    # Outside `jit` and `grad` the values are concrete, so a bad one raises.
+    value = _log_prob(params, policy, observation, action, action_mask)
     possible = checks.require(
         value > -jnp.inf, "action", "has probability 0 under the policy, so it has no score."
     )
-    return checks.nan_unless(possible, jax.grad(log_prob)(params))
+    return checks.nan_unless(possible, gradient)
+
+
+def _log_prob(params: PyTree, policy: Policy, seen: Any, action: Any, mask: Any) -> jax.Array:
+    value = policy(params, seen, mask).log_prob(action)
+    if value.ndim:
+        raise ValueError("score takes one observation and one action; use jax.vmap for a batch.")
+    return value
+
+
+_score = jax.jit(jax.value_and_grad(_log_prob))
 
 
 def _row(table: Any, observation: Any) -> jax.Array:

@@ -81,6 +81,10 @@ def test_nnx():
     actual = score(nnx.state(module, nnx.Param), pg.policies.from_flax(module), WEIGHTS, 1)
     probs = softmax(WEIGHTS @ np.asarray(module.kernel[...]))
     close(actual["kernel"][...], np.outer(WEIGHTS, [0, 1, 0] - probs))
+    assert pg.policies.from_flax(module).fn == pg.policies.from_flax(module).fn
+    # Its running statistics are not parameters, and may have changed between the two.
+    stateful = nnx.BatchNorm(4, use_running_average=True, rngs=nnx.Rngs(0))
+    assert pg.policies.from_flax(stateful).fn != pg.policies.from_flax(stateful).fn
 
 
 @pytest.mark.parametrize(

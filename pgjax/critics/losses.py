@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pgjax import checks
 from pgjax.criteria import Average, Criterion
 from pgjax.critic import Critic
 from pgjax.returns import lambda_returns, value_loss
@@ -36,6 +37,11 @@ def targets(critic: Critic, trajectory: Trajectory, criterion: Criterion, lam: A
     one, else from Q at the last action taken. For average reward the rewards are rₜ − gain, and
     the gain's own target is rₜ + V(sₜ₊₁) − V(sₜ). The steps may span several episodes.
     """
+    return _targets(critic, trajectory, criterion, checks.as_fraction(lam, "lam"))
+
+
+@jax.jit
+def _targets(critic: Critic, trajectory: Trajectory, criterion: Criterion, lam: Any) -> Predictions:
     steps = jax.vmap(criticise, (0, None))(trajectory, jax.lax.stop_gradient(critic))
     is_last = jnp.arange(len(steps.reward)) == len(steps.reward) - 1
     ends = trajectory.terminated | trajectory.truncated | is_last
@@ -56,6 +62,7 @@ def targets(critic: Critic, trajectory: Trajectory, criterion: Criterion, lam: A
     return jax.lax.stop_gradient(wanted)
 
 
+@jax.jit
 def errors(
     critic: Critic, trajectory: Trajectory, criterion: Criterion, wanted: Predictions
 ) -> jax.Array:
