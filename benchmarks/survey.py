@@ -31,7 +31,7 @@ class Size(NamedTuple):
     states: int
     actions: int
     steps: int
-    count: int  # of episodes, MDPs in a stack, or seeds in training
+    copies: int  # episodes, MDPs in a stack, or seeds in training
     seeds: int
     side: int  # of a grid world
 
@@ -51,8 +51,8 @@ def flax(n: Size) -> pg.Policy:
     return pg.policies.from_flax(network(n.actions))
 
 
-def batch_agent(*problem: Any) -> pg.Agent:
-    return pg.agents.batch(*problem, estimators.reinforce(), num_steps=41)
+def batch_agent(theta: jax.Array, mdp: pg.FiniteMDP) -> pg.Agent:
+    return pg.agents.batch(theta, TABLE, mdp, estimators.reinforce(), num_steps=41)
 
 
 # A row's parameters name its inputs, from `inputs`; `n` is the `Size`.
@@ -110,9 +110,9 @@ SOLVERS: Rows = {
 }
 # These cannot be traced, or are thin layers over the rows above that would take long to compile.
 EAGER: Rows = {
-    "stack": lambda n, mdp: pg.stack([mdp] * n.count),
+    "stack": lambda n, mdp: pg.stack([mdp] * n.copies),
     "stack mixed": lambda n, mdp, seen: pg.stack(
-        [mdp, mdp.with_observations(np.arange(n.states))] * n.count
+        [mdp, mdp.with_observations(np.arange(n.states))] * n.copies
     ),
     "map_batch": lambda x: pg.map_batch(jnp.multiply, x, 2.0),
     "from_gymnasium": lambda grid: pg.from_gymnasium("FrozenLake-v1", GAMMA, desc=grid[:31]),
@@ -141,25 +141,25 @@ EAGER: Rows = {
     "critics.best_fit": lambda theta, mdp, phi: critics.best_fit(theta, TABLE, mdp, phi),
     "critics.compatible": lambda theta, mdp: critics.compatible(theta, TABLE, mdp),
     "critics.learned": lambda n, key, theta, mdp: critics.learned(
-        key, theta, TABLE, mdp, num_episodes=n.count
+        key, theta, TABLE, mdp, num_episodes=n.copies
     ),
     "critics.learned episodic": lambda n, key, theta, ending: critics.learned(
-        key, theta, TABLE, ending, num_episodes=n.count
+        key, theta, TABLE, ending, num_episodes=n.copies
     ),
     "critics.learned lstd": lambda n, key, theta, mdp: critics.named(
-        "lstd", key, theta, TABLE, mdp, num_episodes=n.count
+        "lstd", key, theta, TABLE, mdp, num_episodes=n.copies
     ),
     "compare": lambda n, key, theta, mdp: pg.compare(
         key, theta, TABLE, mdp, num_seeds=n.seeds, num_steps=13, exact=False
     ),
     "compare horizon": lambda n, key, theta, mdp: pg.compare(
-        key, theta, TABLE, mdp.with_criterion(pg.Episodic(n.steps)), num_seeds=n.count, exact=False
+        key, theta, TABLE, mdp.with_criterion(pg.Episodic(n.steps)), num_seeds=n.copies, exact=False
     ),
     "compare average": lambda n, key, theta, mdp: pg.compare(
-        key, theta, TABLE, mdp.with_criterion(pg.Average()), num_seeds=n.count, exact=False
+        key, theta, TABLE, mdp.with_criterion(pg.Average()), num_seeds=n.copies, exact=False
     ),
     "compare flax": lambda n, key, weights, seen: pg.compare(
-        key, weights, flax(n), seen, num_seeds=n.count, exact=False
+        key, weights, flax(n), seen, num_seeds=n.copies, exact=False
     ),
     "compare episodic": lambda key, theta, ending: pg.compare(
         key, theta, TABLE, ending, num_seeds=101, exact=False
@@ -168,10 +168,10 @@ EAGER: Rows = {
     "best_lambda": lambda psi, linear, critic: pg.best_lambda(psi, LINEAR, linear, critic=critic),
     "best_baseline": lambda psi, linear: pg.best_baseline(psi, LINEAR, linear, per_state=True),
     "train online": lambda n, key, theta, mdp: pg.train(
-        key, pg.agents.online(theta, TABLE, mdp), num_updates=101, num_seeds=n.count, exact=False
+        key, pg.agents.online(theta, TABLE, mdp), num_updates=101, num_seeds=n.copies, exact=False
     ),
     "train batch": lambda n, key, theta, mdp: pg.train(
-        key, batch_agent(theta, TABLE, mdp), num_updates=3, num_seeds=n.count, exact=False
+        key, batch_agent(theta, mdp), num_updates=3, num_seeds=n.copies, exact=False
     ),
 }
 
@@ -196,8 +196,8 @@ def inputs(n: Size, seed: int) -> dict[str, Any]:
     return {
         "key": key,
         "lam": rng.uniform(0.5, 0.9),
-        "x": normal(n.steps, n.count),
-        "d": jnp.asarray(rng.uniform(size=(n.steps, n.count)), float),
+        "x": normal(n.steps, n.copies),
+        "d": jnp.asarray(rng.uniform(size=(n.steps, n.copies)), float),
         "theta": theta,
         "phi": phi,
         "psi": normal(FEATURES),
