@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from pgjax.exact import totals
-from pgjax.exact.bellman import Bellman, Evaluation
-from pgjax.exact.solvers import Totals
+from pgjax.exact.bellman import Bellman, Evaluation, Totals
 from pgjax.linalg import graph, systems
 from pgjax.linalg.chain import Chain
 from pgjax.linalg.compensated import constant
+from pgjax.linalg.sparse import Sparse
 
 
 class LongRun(NamedTuple):
@@ -81,7 +81,12 @@ class _Classes(NamedTuple):
         is_head = heads == jnp.arange(chain.size)
         solver = systems.Solver.of(chain.holding(is_head))
         leaving = jnp.where(is_head, 0, chain.push(is_head.astype(chain.leak.dtype)))
-        visits = jnp.where(is_head, 1, solver.solve_transposed(leaving))
+        visits = solver.solve_transposed(leaving)
+        if isinstance(solver.method, Sparse):
+            # The gain may rest on states far too rare for an iteration's first answer.
+            rough = lax.stop_gradient(visits)
+            visits = solver.method.resolved(lax.stop_gradient(leaving), rough) + (visits - rough)
+        visits = jnp.where(is_head, 1, visits)
         lengths = jax.ops.segment_sum(visits, heads, chain.size)
         return cls(heads, is_head, is_certain, visits / lengths[heads], solver)
 

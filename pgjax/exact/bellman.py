@@ -52,6 +52,16 @@ class Bellman(NamedTuple):
         return self.surplus(coarse, fine) + self.chain.drift(coarse, fine)
 
 
+class Totals(NamedTuple):
+    """Values [S], again as an unevaluated sum `coarse` + `fine`, advantages and occupancy."""
+
+    values: jax.Array
+    coarse: jax.Array
+    fine: jax.Array
+    advantages: jax.Array
+    occupancy: jax.Array
+
+
 class Evaluation(NamedTuple):
     """The exact quantities of one policy. With a horizon H the tables have a first axis of steps.
 

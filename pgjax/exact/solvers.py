@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pgjax import checks
-from pgjax.exact.bellman import Bellman
+from pgjax.exact.bellman import Bellman, Totals
+from pgjax.exact.rare import sharpened
 from pgjax.linalg import sweeps, systems
 from pgjax.linalg.batching import all_in_batch, in_chunks
 from pgjax.linalg.chain import Chain
@@ -16,16 +17,6 @@ from pgjax.linalg.products import times, total
 
 # The fewest states of a dense chain for which sweeps can beat elimination.
 MIN_SWEPT = 48
-
-
-class Totals(NamedTuple):
-    """Values [S], again as an unevaluated sum `coarse` + `fine`, advantages and occupancy."""
-
-    values: jax.Array
-    coarse: jax.Array
-    fine: jax.Array
-    advantages: jax.Array
-    occupancy: jax.Array
 
 
 def discounted(bellman: Bellman, probs: jax.Array, initial: jax.Array) -> Totals:
@@ -37,6 +28,8 @@ def discounted(bellman: Bellman, probs: jax.Array, initial: jax.Array) -> Totals
         coarse, fine, occupancy = in_chunks(_prepared, chunk)(bellman, probs, initial, chain)
         return Totals(coarse + fine, coarse, fine, bellman.advantages(coarse, fine), occupancy)
 
+    if systems.is_iterative(chain):
+        return sharpened(bellman, probs, initial, None, in_general())
     if chain.successors is not None or chain.size < MIN_SWEPT:
         return in_general()
     (coarse, fine, occupancy), settled = _by_sweeps(bellman, probs, initial, chain)
@@ -95,7 +88,10 @@ def undiscounted(bellman: Bellman, probs: jax.Array, initial: jax.Array, held: j
 
     nothing = Totals(zeros, zeros, zeros, jnp.zeros_like(probs), zeros)
     start = _Search(bellman.rewards, bellman.extra, held, zeros, nothing, jnp.array(True))
-    return lax.while_loop(lambda state: state.trapped, attempt, start).totals
+    totals = lax.while_loop(lambda state: state.trapped, attempt, start).totals
+    return (
+        sharpened(bellman, probs, initial, held, totals) if systems.is_iterative(mixed) else totals
+    )
 
 
 def _zero_at(held: jax.Array | None, x: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from pgjax.criteria import Average, Discounted
 from pgjax.distributions import Categorical
 from pgjax.envs.finite import FiniteMDP
 from pgjax.exact import average, solvers, totals
-from pgjax.exact.bellman import Bellman
+from pgjax.exact.bellman import Bellman, Totals
 from pgjax.exact.evaluation import endless_states, evaluate_table, promoted
 from pgjax.linalg.batching import from_lanes, in_chunks, to_lanes
 from pgjax.linalg.lanes import Lanes
@@ -67,8 +67,8 @@ class _Solved(NamedTuple):
 
     objective: jax.Array
     slopes: jax.Array
-    found: solvers.Totals
-    between: solvers.Totals | None = None
+    found: Totals
+    between: Totals | None = None
 
 
 def _theorem(policy: Categorical, mdp: FiniteMDP, weight: Any) -> _Solved:
@@ -87,7 +87,7 @@ def _bellman(policy: Categorical, mdp: FiniteMDP, weight: Any) -> Bellman:
     return Bellman.of(mdp).with_entropy(policy, weight)
 
 
-def _slopes(policy: Categorical, found: solvers.Totals) -> jax.Array:
+def _slopes(policy: Categorical, found: Totals) -> jax.Array:
     # The order matters: an occupancy times an advantage may overflow where a probability is tiny.
     return policy.gradient_of_mean(found.advantages) * found.occupancy[:, None]
 
@@ -132,6 +132,6 @@ def _theorem_in_lanes(policy: Categorical, mdp: FiniteMDP, weight: Any) -> _Solv
         bellman, probs, initial, None, chain, Lanes.of(matrix, chain.leak)
     )
     advantages = stored(bellman.advantages(coarse, fine))
-    found = solvers.Totals(coarse + fine, coarse, fine, advantages, occupancy)
+    found = Totals(coarse + fine, coarse, fine, advantages, occupancy)
     solved = _Solved(total(initial * found.values, 0), _slopes(policy, found), found)
     return jax.tree.map(lambda x: from_lanes(stored(x)), _checked(solved))

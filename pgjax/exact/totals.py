@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pgjax.exact import solvers
-from pgjax.exact.bellman import Bellman
-from pgjax.exact.solvers import Totals
+from pgjax.exact.bellman import Bellman, Totals
 from pgjax.linalg import systems
 
 

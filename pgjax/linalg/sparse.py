@@ -52,6 +52,27 @@ class Sparse(NamedTuple):
             return jax.vmap(self.solve_transposed, 1, 1)(b)
         return krylov.iterate(self._system(True), b, krylov.tolerance(b.dtype) * _mass(b))
 
+    def unresolved(self, b: jax.Array, y: jax.Array) -> jax.Array:
+        """The residual of (I − M)ᵀ y = b where it is large beside that entry of y; 0 elsewhere."""
+        residual = b - self._net_outflow(y)
+        return jnp.where(abs(residual) > krylov.tolerance(b.dtype) * abs(y), residual, 0)
+
+    def resolved(self, b: jax.Array, y: jax.Array) -> jax.Array:
+        """A solution `y` of (I − M)ᵀ y = b, refined until even its tiny entries are accurate."""
+
+        def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            y, residual, _ = state
+            size = _largest(residual)
+            y += size * self.solve_transposed(residual / size)
+            return y, self.unresolved(b, y), size
+
+        def unfinished(state: tuple[Any, ...]) -> jax.Array:
+            size = _largest(state[1])
+            return (size > jnp.finfo(b.dtype).tiny ** 0.8) & (size < state[2] / 2)
+
+        start = y, self.unresolved(b, y), jnp.array(jnp.inf, b.dtype)
+        return lax.while_loop(unfinished, improve, start)[0]
+
     def _system(self, transposed: bool) -> krylov.System:
         chain, scale = self.chain, stored(1 / self.diagonal)
         listed = Chain(chain.weights, chain.successors, chain.leak)

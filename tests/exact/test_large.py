@@ -119,3 +119,13 @@ def test_a_million_states_fit_in_two_gigabytes(float32):
     logits = jax.ShapeDtypeStruct((10**6, 4), np.float32)
     memory = jax.jit(pg.exact.gradient).lower(logits, SOFTMAX, mdp).compile().memory_analysis()
     assert memory.temp_size_in_bytes + memory.argument_size_in_bytes < 1.2e9
+
+
+@pytest.mark.parametrize(
+    ("criterion", "exits"), [(pg.Discounted(0.9), 0), (pg.Episodic(), 0.05), (pg.Average(), 0.05)]
+)
+def test_a_distant_reward_gives_a_tiny_gradient_and_not_noise(criterion, exits):
+    """The reward is 100 states from the start, so the gradient is far below the solver's errors."""
+    mdp = listed(STATES + np.array([[1, -1], [2, -2]]), criterion, exits=exits)
+    initial = jax.numpy.zeros(SIZE).at[0].set(1)
+    assert_right(mdp.replace(rewards=(STATES == 100) + 0 * mdp.rewards, initial=initial))
