@@ -85,6 +85,7 @@ class Critic(Struct):
 
     def require_tables_fit(self, num_states: int, num_actions: int, horizon: int | None) -> None:
         """Raise unless any tables have the shapes of a finite MDP of these sizes."""
+        checks.require_shape(jnp.asarray(self.gain), "critic's gain", (), "[]")
         parts = [
             (self.value_fn is _table_value, self.value_params, "values", (num_states,), "S"),
             (

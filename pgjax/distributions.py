@@ -92,6 +92,7 @@ class Categorical(Struct):
         scale = jnp.where(exists, 1.0, jnp.nan)[..., None]
         return jnp.where(chosen, self.logits * scale, 0 * scale).sum(-1)
 
+    @jax.jit
     def entropy(self) -> jax.Array:
         """−Σ π ln π [...]."""
         probs = self.probs
@@ -101,6 +102,10 @@ class Categorical(Struct):
         """KL(self ‖ other) = Σ π ln(π / π′) [...]."""
         _require_kind(other, Categorical)
         _require_last_axis(other.weights, "second", self.weights)
+        return self._kl_divergence(other)
+
+    @jax.jit
+    def _kl_divergence(self, other: "Categorical") -> jax.Array:
         mine, theirs = self.logits, other.logits
         both = (mine != -jnp.inf) & (theirs != -jnp.inf)
         ratio = jnp.where(both, mine, 0) - jnp.where(both, theirs, 0)

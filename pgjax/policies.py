@@ -34,7 +34,7 @@ class Policy(Struct):
         distribution = self.fn(params, observation)
         if not hasattr(distribution, "log_prob"):
             raise ValueError(
-                f"The policy must return a distribution, not {type(distribution).__name__}: "
+                "The policy must return a distribution, with sample and log_prob: "
                 "wrap logits as pg.Categorical(logits)."
             )
         if action_mask is None:

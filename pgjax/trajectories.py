@@ -136,6 +136,7 @@ def log_probs(params: PyTree, policy: Policy, trajectory: Trajectory) -> jax.Arr
     return jax.vmap(log_prob)(trajectory.observations, trajectory.action_masks, trajectory.actions)
 
 
+@jax.jit
 def weighted_score(
     params: PyTree, policy: Policy, trajectory: Trajectory, coefficients: jax.Array
 ) -> PyTree:

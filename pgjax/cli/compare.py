@@ -57,9 +57,7 @@ def compare(
     exact: Annotated[
         bool | None, _setting("Add the exact bias and variance.", "if they take a few seconds")
     ] = None,
-    discount_weighting: Annotated[
-        bool, _setting("Weigh step t by γᵗ. Most deep RL code does not, at a bias.", "on")
-    ] = True,
+    discount_weighting: options.DiscountWeighting = True,
     criterion: options.CriterionOption = None,
     gamma: options.Gamma = None,
     horizon: options.Horizon = None,

@@ -50,6 +50,9 @@ Params = Annotated[
         rich_help_panel=_PROBLEM,
     ),
 ]
+DiscountWeighting = Annotated[
+    bool, typer.Option(help="Weigh step t by γᵗ. Most deep RL code does not, at a bias.")
+]
 Key = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed of all random numbers.")]
 PlotPath = Annotated[
     Path | None, typer.Option(help="Save the figure: .png, .pdf or .svg.", rich_help_panel=_OUTPUT)

@@ -45,9 +45,7 @@ def train(
     steps: Annotated[
         int | None, _setting("Where a batch's episodes or segments are cut.", "the method's", min=1)
     ] = None,
-    discount_weighting: Annotated[
-        bool, _setting("Weigh step t by γᵗ. Most deep RL code does not, at a bias.", "on")
-    ] = True,
+    discount_weighting: options.DiscountWeighting = True,
     criterion: options.CriterionOption = None,
     gamma: options.Gamma = None,
     horizon: options.Horizon = None,

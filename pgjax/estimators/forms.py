@@ -84,6 +84,7 @@ class LocalEstimator(Estimator):
         signal, decay, baseline = self.terms_along(trajectory, critic)
         return self.weights(trajectory) * (backward_sums(signal, decay) - baseline)
 
+    @jax.jit
     def gradient(
         self, params: PyTree, policy: Policy, trajectory: Trajectory, critic: Critic
     ) -> PyTree:

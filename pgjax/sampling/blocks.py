@@ -5,6 +5,7 @@ features that are linear in the D parameters' gradient, and converts only the to
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -79,6 +80,7 @@ class AnyEstimator(Sampler):
     env: Environment
     start: jax.Array | None
     num_steps: int = static()
+    length: Any
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -101,7 +103,7 @@ class AnyEstimator(Sampler):
             (e.replace(view="forward") if isinstance(e, LocalEstimator) else e, critic)
             for e, critic in self.lanes
         ]
-        problem = (self.params, self.policy, self.env, self.start, self.num_steps)
+        problem = (self.params, self.policy, self.env, self.start, self.num_steps, self.length)
 
         def of_seed(key: jax.Array) -> jax.Array:
             estimates = seed_estimates(key, lanes, *problem)

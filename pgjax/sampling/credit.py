@@ -28,7 +28,7 @@ _LARGEST_TABLE = 1 << 20
 
 
 class Credit(Struct):
-    """Walks of `num_steps` steps, and the lanes' credit along them.
+    """Walks of `length` steps, at most `num_steps`, and the lanes' credit along them.
 
     Attributes:
         table: each move's terms, [moves, L] each, repeated for each time if there is a horizon.
@@ -41,10 +41,15 @@ class Credit(Struct):
     table: Terms | None
     weights: jax.Array
     num_steps: int = static()
+    length: Any
 
     @classmethod
     def of(
-        cls, walker: Walker, lanes: Sequence[tuple[LocalEstimator, Critic]], num_steps: int
+        cls,
+        walker: Walker,
+        lanes: Sequence[tuple[LocalEstimator, Critic]],
+        num_steps: int,
+        length: Any,
     ) -> Self:
         mdp = walker.mdp
         # Stopping once all episodes have ended would cost an accelerator a wait at each check.
@@ -54,7 +59,9 @@ class Credit(Struct):
         both = episode_weights(mdp.criterion, times, num_steps)
         weights = _side_by_side([both[not lane[0].discount_weighting] for lane in lanes])
         weights = weights.reshape(num_segments, -1, weights.shape[-1])
-        credit = cls(walker, tuple(lanes), None, weights, num_steps)
+        credit = cls(
+            walker, tuple(lanes), None, weights, num_steps, num_steps if length is None else length
+        )
         table_times = times if mdp.criterion.horizon else times[:1]
         if walker.restarts is not None or len(table_times) * walker.moves.size > _LARGEST_TABLE:
             return credit
@@ -73,20 +80,20 @@ class Credit(Struct):
         Seeds that are not `valid` stay idle throughout.
         """
         walker, ended = self.walker, self.walker.mdp.num_states
-        num_segments, length, _ = self.weights.shape
+        num_segments, steps, _ = self.weights.shape
 
         def extend(carry: Arrays) -> Arrays:
             segment, states, moves = carry
             times = self._times(segment)
             new, states = walker.walk(keys, states, times)
             # An idle seed would restart, so it has to be held back here.
-            new = jnp.where((times < self.num_steps)[:, None] & valid, new, walker.idle_move)
+            new = jnp.where((times < self.length)[:, None] & valid, new, walker.idle_move)
             return segment + 1, states, moves.at[segment].set(new)
 
         def is_unfinished(carry: Arrays) -> jax.Array:
-            return (carry[0] < num_segments) & (carry[1] != ended).any()
+            return (carry[0] * steps < self.length) & (carry[1] != ended).any()
 
-        moves = jnp.full((num_segments, length, len(keys)), walker.idle_move, jnp.int32)
+        moves = jnp.full((num_segments, steps, len(keys)), walker.idle_move, jnp.int32)
         first: Arrays = (
             jnp.zeros((), jnp.int32),
             jnp.where(valid, walker.start(keys), ended),
@@ -136,8 +143,8 @@ class Credit(Struct):
         return jax.lax.fori_loop(jnp.zeros((), jnp.int32), used, segment_back, zeros)[1]
 
     def _times(self, segment: jax.Array) -> jax.Array:
-        length = self.weights.shape[1]
-        return segment * length + jnp.arange(length, dtype=jnp.int32)
+        steps = self.weights.shape[1]
+        return segment * steps + jnp.arange(steps, dtype=jnp.int32)
 
     def _terms(self, time: jax.Array, moves: jax.Array, restarts: jax.Array | None) -> Terms:
         """The terms [N, L] of `moves` [N] at one time."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,26 +56,22 @@ def estimate(
         critic = inputs.default_critic(params, policy, env)
     critic = checked_critic(critic, env)
     start = stationary_start(params, policy, env)
-    # Only local terms are sure not to notice padding.
-    if num_steps is None and isinstance(estimator, LocalEstimator) and follows_policy(env):
-        padded = padded_length(length)
-        return _padded_estimate(key, estimator, critic, params, policy, env, length, padded)
-    return seed_estimates(key, [(estimator, critic)], params, policy, env, start, length)[0]
+    steps = steps_to_run(length, num_steps is None, [estimator], env)
+    return seed_estimates(key, [(estimator, critic)], params, policy, env, start, *steps)[0]
 
 
-@partial(jax.jit, static_argnames="padded")
-def _padded_estimate(
-    key: jax.Array,
-    estimator: LocalEstimator,
-    critic: Critic,
-    params: PyTree,
-    policy: Policy,
-    env: Environment,
-    length: int,
-    padded: int,
-) -> PyTree:
-    trajectory = cut(episode(key, params, policy, env, None, padded), env, length)
-    return estimator.gradient(params, policy, trajectory, critic)
+def steps_to_run(
+    length: int, is_default: bool, estimators: Sequence[Estimator], env: Environment
+) -> tuple[int, int | None]:
+    """The steps to compile for, and where to cut them if sooner.
+
+    A default length moves with the policy, and each new one would compile again. Only local terms
+    are sure not to notice padding.
+    """
+    is_local = all(isinstance(estimator, LocalEstimator) for estimator in estimators)
+    if is_default and is_local and follows_policy(env):
+        return padded_length(length), length
+    return length, None
 
 
 @partial(jax.jit, static_argnames="num_steps")
@@ -86,9 +83,12 @@ def seed_estimates(
     env: Environment,
     start: jax.Array | None,
     num_steps: int,
+    length: Any = None,
 ) -> list[PyTree]:
     """One seed's estimate by each estimator and its critic, all on the same episode."""
     trajectory = episode(key, params, policy, env, start, num_steps)
+    if length is not None:
+        trajectory = cut(trajectory, env, length)
 
     def simulate(key: jax.Array, params: PyTree) -> Trajectory:
         start = stationary_start(params, policy, env)

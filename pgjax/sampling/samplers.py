@@ -1,6 +1,7 @@
 """Choosing the sampler for a study."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +28,13 @@ def make_sampler(
     env: Environment,
     start: jax.Array | None,
     num_steps: int,
+    length: Any = None,
 ) -> Sampler:
-    """The cheapest sampler for these lanes, chosen from shapes alone."""
-    general = AnyEstimator(tuple(lanes), params, policy, env, start, num_steps)
+    """The cheapest sampler for these lanes, chosen from shapes alone.
+
+    Episodes are cut at `num_steps`, or sooner at `length`, which may be traced.
+    """
+    general = AnyEstimator(tuple(lanes), params, policy, env, start, num_steps, length)
     if not isinstance(env, FiniteMDP) or not all(isinstance(e, LocalEstimator) for e, _ in lanes):
         return general
     is_table = policy.table == "logits" and env.observed is None
@@ -39,7 +44,7 @@ def make_sampler(
         return general
     actions = env.action_distribution(params, policy)
     walker = Walker.of(env, actions.probs, env.initial if start is None else start)
-    credit = Credit.of(walker, lanes, num_steps)  # type: ignore[arg-type]
+    credit = Credit.of(walker, lanes, num_steps, length)  # type: ignore[arg-type]
     parts = (credit, actions.probs, -jnp.expm1(actions.logits))
     if is_table:
         is_sparse = env.num_states > min(num_steps, 128) and devices.on_cpu()

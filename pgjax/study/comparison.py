@@ -16,6 +16,7 @@ from pgjax.estimators.forms import Estimator
 from pgjax.policies import Policy
 from pgjax.progress import progress
 from pgjax.sampling import chunks, inputs
+from pgjax.sampling.estimates import steps_to_run
 from pgjax.sampling.lengths import resolve_num_steps
 from pgjax.struct import PyTree
 from pgjax.study import plan, running
@@ -71,7 +72,8 @@ def compare(
     size = plan.stack_size(env)
     pairs, notes = _pairs(estimators, first, policy)
     length = resolve_num_steps(num_steps, problem.params, policy, env, params_axis)
-    job, rows = plan.lay_out(pairs, list(critics), policy, length)
+    steps = steps_to_run(length, num_steps is None, [pair[1] for pair in pairs], env)
+    job, rows = plan.lay_out(pairs, list(critics), policy, steps)
     _require_room(job, first.params, size or 1)
     is_covering = num_steps is None and not isinstance(env.criterion, Average)
     depth, left_out = choose_depth(exact, job, first, env, is_covering)

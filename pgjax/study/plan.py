@@ -40,12 +40,16 @@ class Row(NamedTuple):
 
 
 class Job(Struct):
-    """What all problems of a study share. Lane l is `estimators[l]` with critic `critic_of[l]`."""
+    """What all problems of a study share. Lane l is `estimators[l]` with critic `critic_of[l]`.
+
+    Episodes are cut at `num_steps`, or sooner at `length`.
+    """
 
     estimators: tuple[Estimator, ...]
     policy: Policy
     critic_of: tuple[int, ...] = static()
     num_steps: int = static()
+    length: Any = None
 
     @property
     def local_lanes(self) -> tuple[int, ...]:
@@ -169,7 +173,7 @@ def lay_out(
     pairs: list[tuple[str, Estimator, int]],
     critic_names: list[str | None],
     policy: Policy,
-    num_steps: int,
+    steps: tuple[int, int | None],
 ) -> tuple[Job, list[Row]]:
     """The job and the rows for (name, estimator, index of its critic), in that order."""
     lanes: list[tuple[Estimator, int]] = []
@@ -183,7 +187,7 @@ def lay_out(
             lanes.append((estimator, critic))
     estimators, critic_of = zip(*lanes, strict=True)
     rows = [Row(name, critic_names[critic], lane_of[name, critic]) for name, _, critic in pairs]
-    return Job(estimators, policy, critic_of, num_steps), rows
+    return Job(estimators, policy, critic_of, *steps), rows
 
 
 @functools.cache

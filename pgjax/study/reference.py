@@ -34,11 +34,12 @@ class Reference(NamedTuple):
 
 
 class Depth(NamedTuple):
-    """Which exact variance a study affords: at its own `num_steps`, of uncut episodes, or none.
+    """Which exact variance a study affords: at its `num_steps`, of uncut episodes, or none.
 
     `restarts` is the number of states that an average-reward problem may restart in.
     """
 
+    num_steps: int
     restarts: int
     has_variance: bool
     is_uncut: bool = False
@@ -75,16 +76,16 @@ def choose_depth(
             raise ValueError(f"exact=True asks for exact moments, but {reason}")
         return None, f"Exact moments are left out: {reason}"
 
-    num_problems = math.prod(env.batch_shape)
+    num_problems, num_steps = math.prod(env.batch_shape), job.length or job.num_steps
 
     def costs(num_steps: int | None) -> list[float]:
         each = exact_lanes.lane_costs(first.params, first.env, num_steps)
         return [num_lanes * num_problems * cost for cost in each]
 
-    (means, variances), (uncut_means, uncut_variances) = costs(job.num_steps), costs(None)
+    (means, variances), (uncut_means, uncut_variances) = costs(num_steps), costs(None)
     means, restarts = means + uncut_means, num_restarts(env)
     if exact is True or means + variances <= AFFORDABLE:
-        return Depth(restarts, True), None
+        return Depth(num_steps, restarts, True), None
     price = f"about {math.ceil((means + variances) / 1e9):,} s; exact=True (--exact) computes them."
     covers_episodes = is_default_length and first.env.criterion.horizon is None
     weighted = all(job.estimators[lane].discount_weighting for lane in job.local_lanes)  # type: ignore[attr-defined]
@@ -93,7 +94,9 @@ def choose_depth(
             True, True
         ), f"Exact variances are of uncut episodes. Cut ones would take {price}"
     if means <= AFFORDABLE:
-        return Depth(restarts, False), f"Exact variances are left out: they would take {price}"
+        return Depth(
+            num_steps, restarts, False
+        ), f"Exact variances are left out: they would take {price}"
     return None, f"Exact moments are left out: they would take {price}"
 
 
@@ -110,14 +113,14 @@ def exact_figures(problem: Problem, known: Reference, job: Job, depth: Depth) ->
         return jax.vmap(lambda tree: ravel_pytree(tree)[0], out_axes=1)(found)
 
     drops_discount = not all(estimator.discount_weighting for estimator, _ in lanes)
-    means = flat(exact_lanes.lane_means, lanes + weighted * drops_discount, job.num_steps)
+    means = flat(exact_lanes.lane_means, lanes + weighted * drops_discount, depth.num_steps)
     mean, weighted_mean = means[:, : len(lanes)], means[:, -len(lanes) :]
-    is_whole = job.num_steps == problem.env.criterion.horizon
+    is_whole = depth.num_steps == problem.env.criterion.horizon
     uncut_mean = weighted_mean if is_whole else flat(exact_lanes.lane_means, weighted, None)
     variance = jnp.full_like(mean, jnp.nan)
     if depth.has_variance:
         variance = flat(
-            exact_lanes.lane_variances, lanes, None if depth.is_uncut else job.num_steps
+            exact_lanes.lane_variances, lanes, None if depth.is_uncut else depth.num_steps
         )
     gradient = known.gradient[:, None]
     bias, *causes = (

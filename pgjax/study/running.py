@@ -131,7 +131,15 @@ class _Slab:
 def _prepare(problem: Problem, job: Job) -> tuple[Reference, list[Sampler]]:
     known, (params, env, _) = reference(problem, job.policy), problem
     return known, [
-        make_sampler(part.lanes(known.critics), params, job.policy, env, known.start, job.num_steps)
+        make_sampler(
+            part.lanes(known.critics),
+            params,
+            job.policy,
+            env,
+            known.start,
+            job.num_steps,
+            job.length,
+        )
         for part in job.parts(env)
     ]
 

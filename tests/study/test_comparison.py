@@ -138,6 +138,18 @@ def test_new_values_of_the_same_shapes_compile_nothing(caplog):
     assert "Compiling" not in caplog.text
 
 
+def test_a_new_default_length_compiles_nothing_and_is_kept_to(caplog):
+    options = {"num_seeds": 1000, "exact": False}
+    first = pg.compare(KEY, UNIFORM, SOFTMAX, lake(), **options)
+    tilted = UNIFORM + np.arange(4) / 8
+    with jax.log_compiles():
+        second = pg.compare(KEY, tilted, SOFTMAX, lake(), **options)
+    assert "Compiling" not in caplog.text
+    assert second.num_steps != first.num_steps
+    given = pg.compare(KEY, tilted, SOFTMAX, lake(), num_steps=second.num_steps, **options)
+    np.testing.assert_allclose(second["actor_critic"].mean, given["actor_critic"].mean, atol=1e-8)
+
+
 def test_it_says_when_exact_figures_are_left_out(monkeypatch):
     monkeypatch.setattr(reference, "AFFORDABLE", 0)
     study = on_lake(exact="auto")
