@@ -1,14 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint notebooks docs benchmarks
+# Compiling is most of the tests' time, so their workers and later runs share the results.
+test examples: export JAX_COMPILATION_CACHE_DIR ?= $(abspath $(VENV))/jax-cache
+test examples: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS ?= 0.1
+
+.PHONY: demo test examples lint notebooks docs benchmarks
 
 demo: $(VENV)/has-runtime
 	$(BIN)/pgjax compare FrozenLake-v1 --seeds 100000 --plot study.png
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) tests -m "not docs" $(ARGS)
+
+# Every code block of the manual, and every docstring's example.
+examples: $(VENV)/has-test
+	$(PYTEST) tests/test_docs.py pgjax $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

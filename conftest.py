@@ -1,6 +1,7 @@
 """Shared by the tests and by the examples in docstrings."""
 
 import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,14 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _docstring_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, pg=pgjax)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_compiled_code():
+    """Each compiled kernel is a memory mapping, and Linux aborts a process at 65,530 of them."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
 
 
 @pytest.fixture

@@ -231,9 +231,9 @@ def _bytes(shapes: PyTree) -> int:
 def _checked_state(state: Any, model: PyTree, shape: tuple[int, ...]) -> TrainState:
     if not isinstance(state, TrainState):
         raise ValueError(f"state must be an earlier run's .state, but got {type(state).__name__}.")
-    if jnp.shape(state.diverged) != shape:
+    if np.shape(state.diverged) != shape:
         raise ValueError(
-            f"state holds runs of shape {jnp.shape(state.diverged)}, but these agents and "
+            f"state holds runs of shape {np.shape(state.diverged)}, but these agents and "
             f"num_seeds make {shape}. Pass the same ones as before."
         )
     structure, shapes = form(model)

@@ -72,8 +72,9 @@ def fixed_length(length: Any) -> optax.GradientTransformation:
     """An optax optimiser whose every step has the Euclidean `length`, or none at a zero gradient.
 
     >>> optimizer = pg.optim.fixed_length(10)
-    >>> print(optimizer.update(jnp.array([3e-30, 4e-30]), optimizer.init(jnp.zeros(2)))[0].round(3))
-    [-6. -8.]
+    >>> step, _ = optimizer.update(jnp.array([3e-30, 4e-30]), optimizer.init(jnp.zeros(2)))
+    >>> print(f"{step[0]:.3f}, {step[1]:.3f}")
+    -6.000, -8.000
     """
     length = as_amount(length, "length")
     return optax.stateless(lambda updates, _: optax.tree.scale(-length, normalised(updates)[0]))
