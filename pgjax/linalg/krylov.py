@@ -50,7 +50,9 @@ def iterate(system: System, b: jax.Array, goal: jax.Array) -> jax.Array:
         x, residual, size, _, count = state
         # Unit size keeps squares from overflowing. Below the floor, a run's progress is not real.
         share = jnp.maximum(goal / size / 2, 4 * tolerance(b.dtype))
-        change = stored(size * _correction(system, residual / size, share))
+        # A power of two scales without rounding, however XLA fuses the product.
+        unit = jnp.ldexp(jnp.ones_like(size), jnp.frexp(size)[1] - 1)
+        change = stored(unit * _correction(system, residual / unit, share))
         residual = stored(residual - system.apply_exactly(change))
         return x + change, residual, system.norm(residual), size, count + 1
 
@@ -73,8 +75,10 @@ def _correction(system: System, b: jax.Array, share: jax.Array) -> jax.Array:
     z, left = _bicgstab(system, residual, left, aim)
     # BiCGSTAB fails on some chains, such as long cycles.
     limit = jnp.where(left < size / 10, 0, MAX_SWEEPS)
-    swept = _repeat(system, system.sweep, jnp.zeros_like(b), b, aim, jnp.inf, limit)[0]
-    return jnp.where(limit == 0, x + system.guess(z), swept)
+    # Leaving through the loop stores the result. Older XLA would compute it anew in each reader,
+    # and round it differently.
+    found = jnp.where(limit == 0, x + system.guess(z), 0)
+    return _repeat(system, system.sweep, found, b, aim, jnp.inf, limit)[0]
 
 
 def _length(x: jax.Array) -> jax.Array:
