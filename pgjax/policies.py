@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from pgjax import checks, networks
-from pgjax.distributions import Categorical, Normal, as_categorical
+from pgjax.distributions import Categorical, Distribution, Normal, as_categorical
 from pgjax.struct import PyTree, Struct, static
 
 __all__ = ["Policy", "direct", "from_flax", "linear_gaussian", "linear_softmax", "softmax"]
@@ -26,7 +26,7 @@ class Policy(Struct):
     [0.5 0.5]
     """
 
-    fn: Callable[[PyTree, Any], Any] = static()
+    fn: Callable[[PyTree, Any], Distribution] = static()
     table: Literal["logits", "probs"] | None = static(default=None)
 
     def __call__(self, params: PyTree, observation: Any, action_mask: Any = None) -> Any:

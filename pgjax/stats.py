@@ -22,27 +22,13 @@ class Tally(NamedTuple):
     mean: jax.Array
     squares: jax.Array
 
-    @property
-    def variance(self) -> jax.Array:
-        """The sample variance, which divides by n − 1."""
-        return self.squares / (self.size - 1)
-
-
-def tally(samples: jax.Array) -> Tally:
-    """The tally of `samples` [N, ...].
-
-    >>> print(tally(jnp.array([4095.5, 4096, 4096.5])).variance)
-    0.25
-    """
-    mean = samples[0] + (samples - samples[0]).mean(0)
-    return Tally(jnp.asarray(len(samples), mean.dtype), mean, ((samples - mean) ** 2).sum(0))
-
 
 def merge(first: Tally, second: Tally) -> Tally:
     """The tally of two samples together. Either may be empty."""
-    mean, centre = absorb(first.size, first.mean, second.size, second.mean)
-    squares = first.squares + second.squares + second.size * (centre - second.mean) ** 2
-    return Tally(first.size + second.size, mean, squares)
+    size, shift = first.size + second.size, second.mean - first.mean
+    share = second.size / jnp.maximum(size, 1)
+    squares = first.squares + second.squares + first.size * share * shift**2
+    return Tally(size, first.mean + share * shift, squares)
 
 
 def absorb(

@@ -6,14 +6,22 @@ import pytest
 from pgjax import stats
 
 
+def merged(blocks):
+    """The mean and sample variance of float32 blocks [N, B], merged one at a time."""
+    blocks = np.float32(blocks).astype(np.float64)
+    sizes = np.full(len(blocks), blocks.shape[1])
+    tallies = stats.Tally(*np.float32([sizes, blocks.mean(1), sizes * blocks.var(1)]))
+    empty = stats.Tally(*jnp.zeros(3, jnp.float32))
+    total = jax.lax.scan(lambda so_far, new: (stats.merge(so_far, new), None), empty, tallies)[0]
+    return total.mean, total.squares / (total.size - 1)
+
+
 def test_merged_blocks_keep_a_small_variance_beside_a_large_mean(float32):
-    samples = np.random.default_rng(0).normal(1000, 1, (1000, 1000)).astype(np.float32)
-    empty = stats.Tally(*jnp.zeros(3))
-    total = jax.lax.scan(
-        lambda so_far, block: (stats.merge(so_far, stats.tally(block)), None), empty, samples
-    )[0]
-    assert total.variance == pytest.approx(samples.var(dtype=np.float64, ddof=1), rel=1e-5)
-    assert total.mean == pytest.approx(samples.mean(dtype=np.float64), rel=1e-6)
+    assert merged([[4095.5], [4096], [4096.5]]) == pytest.approx((4096, 0.25), rel=1e-6)
+    samples = np.random.default_rng(0).normal(1000, 1, (1000, 1000))
+    mean, variance = merged(samples)
+    assert variance == pytest.approx(samples.var(ddof=1), rel=1e-5)
+    assert mean == pytest.approx(samples.mean(), rel=1e-6)
 
 
 @pytest.mark.parametrize("size", [1, 8, 13, 32])
