@@ -2,7 +2,6 @@ site_name: pgjax
 theme: readthedocs
 exclude_docs: |
   *.py
-  timings*.md
 nav:
   - index.md
   - conventions.md
@@ -14,6 +13,8 @@ nav:
   - training.md
   - devices.md
   - benchmarks.md
+  - timings.md
+  - timings-jax-0.10.md
   - architecture.md
   - api.md
 markdown_extensions:

@@ -42,7 +42,9 @@ def main() -> None:
     report = "\n".join([*table(timings), "", *means(timings), *skipped, setting(options.quick), ""])
     print(f"\n{report}")
     if options.output:
-        options.output.write_text(report, encoding="utf-8")
+        options.output.write_text(
+            f"# Timings on jax {jax.__version__}\n\n{report}", encoding="utf-8"
+        )
 
 
 def table(timings: dict[str, list[Timing]]) -> Iterator[str]:

@@ -28,7 +28,7 @@ class _Round(NamedTuple):
     totals: Totals
     residuals: tuple[jax.Array, jax.Array]
     doubt: jax.Array
-    count: jax.Array
+    turns: jax.Array
 
 
 def sharpened(
@@ -47,7 +47,7 @@ def sharpened(
         chain = bellman.chain.mix(probs).holding(held)
         method = Sparse.of(chain)
 
-        def judged(totals: Totals, count: jax.Array) -> _Round:
+        def judged(totals: Totals, turns: jax.Array) -> _Round:
             coarse, fine = totals.coarse, totals.fine
             steps = abs(chain.at_successors(coarse) - coarse[:, None])
             scale = (chain.weights * steps).sum(1) + abs(fine)
@@ -59,7 +59,7 @@ def sharpened(
             )
             most_visits, most_stakes, largest = sizes(totals)
             harm = abs(residuals[0]).max() * most_visits + abs(residuals[1]).max() * most_stakes
-            return _Round(totals, residuals, harm / jnp.maximum(largest, tiny**0.6), count)
+            return _Round(totals, residuals, harm / jnp.maximum(largest, tiny**0.6), turns)
 
         def improve(now: _Round) -> _Round:
             units = [jnp.maximum(abs(residual).max(), tiny) for residual in now.residuals]
@@ -68,13 +68,13 @@ def sharpened(
             coarse, fine = two_sum(now.totals.coarse, now.totals.fine + change)
             advantages = bellman.advantages(coarse, fine)
             totals = Totals(coarse + fine, coarse, fine, advantages, now.totals.occupancy + more)
-            return judged(totals, now.count + 1)
+            return judged(totals, now.turns + 1)
 
         first = _Round(
             totals, (0 * initial, 0 * initial), jnp.array(jnp.inf, probs.dtype), jnp.int32(0)
         )
         last = lax.while_loop(
-            lambda now: (now.doubt > tolerance / 100) & (now.count < MAX_ROUNDS), improve, first
+            lambda now: (now.doubt > tolerance / 100) & (now.turns < MAX_ROUNDS), improve, first
         )
         return checks.nan_unless(last.doubt <= tolerance, last.totals)
 

@@ -158,6 +158,23 @@ def test_it_says_when_exact_figures_are_left_out(monkeypatch):
     assert results.TOO_FEW in str(study)
 
 
+@pytest.mark.parametrize(
+    ("uncut_cost", "note", "variance"),
+    [(1, "are of uncut episodes", 0.103597), (1e15, "variances are left out", np.nan)],
+)
+def test_dear_variances_are_replaced_or_left_out(monkeypatch, uncut_cost, note, variance):
+    def costs(params, mdp, num_steps):
+        return 1, uncut_cost if num_steps is None else 1e15
+
+    monkeypatch.setattr(reference.exact_lanes, "lane_costs", costs)
+    study = pg.compare(KEY, UNIFORM, SOFTMAX, lake(), [pg.estimators.reinforce()], num_seeds=1000)
+    assert note in " ".join(study.notes)
+    np.testing.assert_allclose(study["reinforce"].exact.total_variance, variance, atol=1e-6)
+    assert study["reinforce"].exact.critic_bias < 1e-7
+    assert np.isfinite(study["reinforce"].episodes_needed())
+    assert len(study.plot().axes) == 3
+
+
 def test_one_seed_has_a_mean_and_no_variance():
     study = on_lake(num_seeds=1)
     assert np.isfinite(study["actor_critic"].mean).all()
