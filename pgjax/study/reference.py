@@ -90,13 +90,11 @@ def choose_depth(
     covers_episodes = is_default_length and first.env.criterion.horizon is None
     weighted = all(job.estimators[lane].discount_weighting for lane in job.local_lanes)  # type: ignore[attr-defined]
     if covers_episodes and weighted and means + uncut_variances <= AFFORDABLE:
-        return Depth(
-            True, True
-        ), f"Exact variances are of uncut episodes. Cut ones would take {price}"
+        note = f"Exact variances are of uncut episodes. Cut ones would take {price}"
+        return Depth(num_steps, restarts, True, True), note
     if means <= AFFORDABLE:
-        return Depth(
-            num_steps, restarts, False
-        ), f"Exact variances are left out: they would take {price}"
+        note = f"Exact variances are left out: they would take {price}"
+        return Depth(num_steps, restarts, False), note
     return None, f"Exact moments are left out: they would take {price}"
 
 
