@@ -7,13 +7,12 @@ batch: a vmapped `scan` transposes batch-first arrays, which on a CPU costs more
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Pair = tuple[jax.Array, jax.Array]
@@ -36,7 +35,7 @@ def run(rule: Recurrence, *arrays: Any) -> jax.Array:
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, arrays))
     rank = max(leaf.ndim for leaf in leaves)
     leaves = [jax.lax.broadcast_to_rank(leaf, rank) for leaf in leaves]
-    return _primitive.bind(*leaves, rule=rule, structure=structure, axis=0)
+    return _primitive().bind(*leaves, rule=rule, structure=structure, axis=0)
 
 
 def _in_order(rule: Recurrence, arrays: Any) -> jax.Array:
@@ -161,7 +160,7 @@ def _batched(
         jnp.expand_dims(leaf, place) if at is None else jnp.moveaxis(leaf, at, place)
         for leaf, at in pairs
     )
-    return _primitive.bind(*moved, axis=axis + (place <= axis), **params), place
+    return _primitive().bind(*moved, axis=axis + (place <= axis), **params), place
 
 
 def _differentiated(leaves: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Pair:
@@ -174,10 +173,16 @@ def _differentiated(leaves: Sequence[jax.Array], tangents: Sequence[Any], **para
     return jax.jvp(scan, ({at: leaves[at] for at in moving},), (moving,))
 
 
-_primitive = Primitive("recurrence")
-_primitive.def_impl(partial(_along, _in_order))
-_primitive.def_abstract_eval(lambda *leaves, **_: jax.make_jaxpr(_zeros)(leaves).out_avals[0])
-ad.primitive_jvps[_primitive] = _differentiated
-batching.primitive_batchers[_primitive] = _batched
-mlir.register_lowering(_primitive, mlir.lower_fun(partial(_along, _by_halves), False))
-mlir.register_lowering(_primitive, mlir.lower_fun(_on_cpu, False), platform="cpu")
+@cache
+def _primitive() -> Any:
+    # Made on first use, since importing `jax.extend` is slow.
+    from jax.extend.core import Primitive
+
+    primitive = Primitive("recurrence")
+    primitive.def_impl(partial(_along, _in_order))
+    primitive.def_abstract_eval(lambda *leaves, **_: jax.make_jaxpr(_zeros)(leaves).out_avals[0])
+    ad.primitive_jvps[primitive] = _differentiated
+    batching.primitive_batchers[primitive] = _batched
+    mlir.register_lowering(primitive, mlir.lower_fun(partial(_along, _by_halves), False))
+    mlir.register_lowering(primitive, mlir.lower_fun(_on_cpu, False), platform="cpu")
+    return primitive

@@ -1,5 +1,6 @@
 """Whichever sampler `compare` picks, seed i is `estimate(fold_in(key, i))`."""
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -87,6 +88,7 @@ def test_compare_is_estimate_seed_by_seed(case):
         KEY, params, policy, mdp, ESTIMATORS, num_seeds=SEEDS, exact=False, **options
     )
     for name, estimator in ESTIMATORS.items():
+        chex.assert_trees_all_equal_shapes(study[name].mean, study[name].variance, params)
         assert_matches(study[name], seed_by_seed(estimator, params, policy, mdp, **options))
 
 
