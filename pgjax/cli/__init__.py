@@ -14,6 +14,7 @@ app = typer.Typer(
     help="Policy gradients in JAX: compare estimators against the exact gradient, and train.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # its panels cut long option names short in 80 columns
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

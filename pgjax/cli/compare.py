@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import typer
@@ -29,33 +29,31 @@ FURTHER_ESTIMATORS: dict[str, Callable[[float], Estimator]] = {
 }
 
 
-def _setting(text: str, default: str | bool = True, **limits: Any) -> Any:
-    return typer.Option(help=text, show_default=default, rich_help_panel="Study", **limits)
-
-
 def compare(
     problem: options.ProblemName,
-    seeds: Annotated[int, _setting("How many estimates, one episode each.", min=1)] = 10_000,
+    seeds: Annotated[int, options.setting("How many estimates, one episode each.", min=1)] = 10_000,
     steps: Annotated[
-        int | None, _setting("Where episodes are cut.", "all but 1e-4 of the occupancy", min=1)
+        int | None,
+        options.setting("Where episodes are cut.", "all but 1e-4 of the occupancy", min=1),
     ] = None,
-    lam: Annotated[float, _setting("λ of TD(λ), and the decay of GPOMDP.")] = 0.9,
+    lam: Annotated[float, options.setting("λ of TD(λ), and the decay of GPOMDP.")] = 0.9,
     estimator: Annotated[
         list[str] | None,
-        _setting(
+        options.setting(
             f"Repeat it to choose: a classic one by name, or {', '.join(FURTHER_ESTIMATORS)}.",
             "the classic seven",
         ),
     ] = None,
     critic: Annotated[
         list[str] | None,
-        _setting(f"Repeat it to compare: {', '.join(critics.NAMES)}.", "exact and learned"),
+        options.setting(f"Repeat it to compare: {', '.join(critics.NAMES)}.", "exact and learned"),
     ] = None,
     critic_episodes: Annotated[
-        int | None, _setting("Episodes that a critic learns from.", "up to 1,000", min=1)
+        int | None, options.setting("Episodes that a critic learns from.", "up to 1,000", min=1)
     ] = None,
     exact: Annotated[
-        bool | None, _setting("Add the exact bias and variance.", "if they take a few seconds")
+        bool | None,
+        options.setting("Add the exact bias and variance.", "if they take a few seconds"),
     ] = None,
     discount_weighting: options.DiscountWeighting = True,
     criterion: options.CriterionOption = None,

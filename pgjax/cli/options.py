@@ -3,7 +3,7 @@
 import enum
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,8 +19,6 @@ class CriterionName(enum.StrEnum):
     AVERAGE = "average"
 
 
-_PROBLEM, _OUTPUT = "Problem", "Output"
-
 ProblemName = Annotated[
     str,
     typer.Argument(
@@ -30,35 +28,35 @@ ProblemName = Annotated[
 ]
 CriterionOption = Annotated[
     CriterionName | None,
-    typer.Option(help="What is maximised.", show_default="the problem's", rich_help_panel=_PROBLEM),
+    typer.Option(help="What is maximised.", show_default="the problem's"),
 ]
 Gamma = Annotated[
     float | None,
-    typer.Option(
-        help="The discount.", show_default="the problem's, or 0.99", rich_help_panel=_PROBLEM
-    ),
+    typer.Option(help="The discount.", show_default="the problem's, or 0.99"),
 ]
 Horizon = Annotated[
     int | None,
-    typer.Option(min=1, help="End every episode after so many steps.", rich_help_panel=_PROBLEM),
+    typer.Option(min=1, help="End every episode after so many steps."),
 ]
 Params = Annotated[
     str | None,
     typer.Option(
         help="The policy's parameters: a .npy or .npz file, or JSON.",
         show_default="the problem's, usually a uniform policy",
-        rich_help_panel=_PROBLEM,
     ),
 ]
 DiscountWeighting = Annotated[
     bool, typer.Option(help="Weigh step t by γᵗ. Most deep RL code does not, at a bias.")
 ]
 Key = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed of all random numbers.")]
-PlotPath = Annotated[
-    Path | None, typer.Option(help="Save the figure: .png, .pdf or .svg.", rich_help_panel=_OUTPUT)
-]
-CsvPath = Annotated[Path | None, typer.Option(help="Save the table.", rich_help_panel=_OUTPUT)]
-JsonPath = Annotated[Path | None, typer.Option(help="Save all figures.", rich_help_panel=_OUTPUT)]
+PlotPath = Annotated[Path | None, typer.Option(help="Save the figure: .png, .pdf or .svg.")]
+CsvPath = Annotated[Path | None, typer.Option(help="Save the table.")]
+JsonPath = Annotated[Path | None, typer.Option(help="Save all figures.")]
+
+
+def setting(text: str, default: str | bool = True, **limits: Any) -> Any:
+    """An option, with its help and the words that describe its default."""
+    return typer.Option(help=text, show_default=default, **limits)
 
 
 def load_problem(

@@ -20,30 +20,32 @@ from pgjax.problems.catalogue import Problem
 
 DEFAULT_METHOD = "natural_gradient"
 BARS = "▁▂▃▄▅▆▇█"
-_METHOD = "Method"
-
-
-def _setting(text: str, default: str, **limits: Any) -> Any:
-    return typer.Option(help=text, show_default=default, rich_help_panel=_METHOD, **limits)
 
 
 def train(
     problem: options.ProblemName,
     method: Annotated[
-        list[str] | None, _setting(f"Repeat it to compare: {', '.join(METHODS)}.", DEFAULT_METHOD)
+        list[str] | None,
+        options.setting(f"Repeat it to compare: {', '.join(METHODS)}.", DEFAULT_METHOD),
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Independent runs of each method.")] = 16,
     updates: Annotated[
-        int | None, _setting("Updates in a run; an online one is one step.", "the method's", min=1)
+        int | None,
+        options.setting("Updates in a run; an online one is one step.", "the method's", min=1),
     ] = None,
     learning_rate: Annotated[
         float | None,
-        _setting("The step size; the KL of a natural gradient; Newton's radius.", "the method's"),
+        options.setting(
+            "The step size; the KL of a natural gradient; Newton's radius.", "the method's"
+        ),
     ] = None,
-    lam: Annotated[float, _setting("λ of TD(λ).", "0.9", min=0, max=1)] = 0.9,
-    entropy: Annotated[float | None, _setting("The weight of an entropy bonus.", "none")] = None,
+    lam: Annotated[float, options.setting("λ of TD(λ).", "0.9", min=0, max=1)] = 0.9,
+    entropy: Annotated[
+        float | None, options.setting("The weight of an entropy bonus.", "none")
+    ] = None,
     steps: Annotated[
-        int | None, _setting("Where a batch's episodes or segments are cut.", "the method's", min=1)
+        int | None,
+        options.setting("Where a batch's episodes or segments are cut.", "the method's", min=1),
     ] = None,
     discount_weighting: options.DiscountWeighting = True,
     criterion: options.CriterionOption = None,
