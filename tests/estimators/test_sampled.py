@@ -89,3 +89,18 @@ def test_estimators_that_make_their_own_rollouts():
     assert 3 * study["leave_one_out"].variance.sum() < variance.sum() / 2
     independent = 6 * 2 * paths.moments(paths.r @ [1, 0.8])[1] / (2 * radius) ** 2
     assert study["finite_differences"].variance.sum() < independent / 3
+
+
+@pytest.mark.parametrize("criterion", [pg.Episodic(horizon=3), pg.Average()], ids=str)
+def test_the_general_forms_on_the_undiscounted_criteria(criterion):
+    """With one parameter, SPSA is a central difference too. The rest are unbiased."""
+    mdp, radius = pg.problems.dropped_discount(criterion), 0.25
+    problem = (pg.problems.one_logit, mdp)
+    general = [E.finite_differences(radius), E.spsa(radius), E.leave_one_out(3), E.n_step(2)]
+    fitting = [each for each in [*general, E.all_action()] if each.fits(criterion)]
+    study = pg.compare(KEY, [0.5], *problem, fitting, num_seeds=SEEDS, num_steps=3)
+    above, below = (pg.exact.objective([0.5 + h], *problem) for h in (radius, -radius))
+    for name, result in study.items():
+        is_difference = name in ("finite_differences", "spsa")
+        expected = (above - below) / (2 * radius) if is_difference else study.gradient
+        assert_within_noise(result, expected)
