@@ -126,14 +126,10 @@ def criticise(record: Trajectory, critic: Critic) -> Step:
     )
 
 
-def log_probs(params: PyTree, policy: Policy, trajectory: Trajectory) -> jax.Array:
-    """ln π(aₜ | oₜ) for each step, [T]."""
-
-    def log_prob(observation: PyTree, mask: jax.Array | None, action: jax.Array) -> jax.Array:
-        # Some libraries leave a continuous action's coordinates unsummed.
-        return policy(params, observation, mask).log_prob(action).sum()
-
-    return jax.vmap(log_prob)(trajectory.observations, trajectory.action_masks, trajectory.actions)
+def log_prob_at(params: PyTree, policy: Policy, record: Trajectory) -> jax.Array:
+    """ln π(a | o) of one step."""
+    # Some libraries leave a continuous action's coordinates unsummed.
+    return policy(params, record.observations, record.action_masks).log_prob(record.actions).sum()
 
 
 @jax.jit
@@ -141,7 +137,8 @@ def weighted_score(
     params: PyTree, policy: Policy, trajectory: Trajectory, coefficients: jax.Array
 ) -> PyTree:
     """Σₜ cₜ ψₜ over the episode's steps, for coefficients [T], in one backward pass."""
-    values, pull_back = jax.vjp(lambda params: log_probs(params, policy, trajectory), params)
+    along = jax.vmap(log_prob_at, (None, None, 0))
+    values, pull_back = jax.vjp(lambda params: along(params, policy, trajectory), params)
     return pull_back(jnp.where(trajectory.alive, coefficients, 0).astype(values.dtype))[0]
 
 

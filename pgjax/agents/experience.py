@@ -23,11 +23,11 @@ from pgjax.estimators.forms import Estimator, LocalEstimator, RolloutEstimator, 
 from pgjax.estimators.textbook import td_lambda_backward
 from pgjax.exact.control import optimal
 from pgjax.optim.ascent import Ascent, Optimizer, as_amount, moved
-from pgjax.optim.surrogates import clipped_surrogate, each_step, entropy_at, log_prob_at
+from pgjax.optim.surrogates import clipped_surrogate, each_step, entropy_at
 from pgjax.policies import direct
 from pgjax.sampling.lengths import LEFT_OUT, resolve_num_steps
 from pgjax.struct import PyTree, Struct, static
-from pgjax.trajectories import Trajectory
+from pgjax.trajectories import Trajectory, log_prob_at
 
 SEGMENT_STEPS = 32
 

@@ -17,10 +17,10 @@ from pgjax.estimators.forms import LocalEstimator, Terms, as_estimator, backward
 from pgjax.estimators.textbook import td_lambda_backward
 from pgjax.linalg.conjugate import inner
 from pgjax.optim.ascent import Ascent, Optimizer, as_amount, fixed_length, moved
-from pgjax.optim.surrogates import entropy_at, log_prob_at
+from pgjax.optim.surrogates import entropy_at
 from pgjax.policies import Policy
 from pgjax.struct import PyTree
-from pgjax.trajectories import Trajectory, criticise
+from pgjax.trajectories import Trajectory, criticise, log_prob_at
 
 # The gain is updated at every step and a state's value only at its visits, so it takes less.
 GAIN_SHARE = 0.1

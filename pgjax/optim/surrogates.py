@@ -46,11 +46,6 @@ def entropy_at(params: PyTree, policy: Policy, record: Trajectory) -> jax.Array:
     return distribution.entropy().sum()
 
 
-def log_prob_at(params: PyTree, policy: Policy, record: Trajectory) -> jax.Array:
-    """ln π(a | o) of one step."""
-    return policy(params, record.observations, record.action_masks).log_prob(record.actions).sum()
-
-
 def each_step(fn: Callable[[Trajectory], jax.Array], trajectories: Trajectory) -> jax.Array:
     """`fn` on every step of a batch of trajectories, [B, T]; 0 after an episode's end."""
     return jnp.where(trajectories.alive, jax.vmap(jax.vmap(fn))(trajectories), 0)

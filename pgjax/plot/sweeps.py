@@ -7,12 +7,12 @@ import numpy as np
 from pgjax.plot import style
 
 
-def sweep_errors(result: Any, axes: Any = None) -> Any:
-    """A sweep's bias, variance and mean squared error on three `axes`; returns the figure.
+def sweep_errors(result: Any, ax: Any = None) -> Any:
+    """A sweep's bias, variance and mean squared error on three axes `ax`; returns the figure.
 
     A dot marks each estimator's least error, where that depends on the value.
     """
-    panels = style.axes(axes, 3, (11, 3.8))
+    panels = style.axes(ax, 3, (11, 3.8))
     order = np.argsort(result.values)
     values, is_relative = result.values[order], bool(np.all(result.gradient_norm > 0))
     scale = result.gradient_norm if is_relative else 1
@@ -43,7 +43,7 @@ def sweep_errors(result: Any, axes: Any = None) -> Any:
         if heights.max() > 10 * heights[heights > 0].min(initial=np.inf):
             panel.set_yscale("log", nonpositive="mask")
     figure = panels[0].figure
-    if axes is None:
+    if ax is None:
         entries = panels[0].get_legend_handles_labels()
         figure.legend(*entries, loc="outside lower center", ncols=4, frameon=False)
     else:

@@ -51,9 +51,9 @@ class Sweep:
     variance: dict[str, np.ndarray]
     mse: dict[str, np.ndarray]
 
-    def plot(self, axes: Any = None) -> Any:
-        """Bias, variance and mean squared error on three `axes`; returns the figure."""
-        return figures.sweep_errors(self, axes)
+    def plot(self, ax: Any = None) -> Any:
+        """Bias, variance and mean squared error on three axes `ax`; returns the figure."""
+        return figures.sweep_errors(self, ax)
 
 
 def sweep(
