@@ -54,7 +54,7 @@ def sharpened(
             scale += (probs * abs(bellman.surplus(coarse, fine))).sum(1)
             of_values = (probs * totals.advantages).sum(1) * free
             residuals = (
-                jnp.where(abs(of_values) > tolerance * scale, of_values, 0),
+                jnp.where(abs(of_values) > tolerance / 4 * scale, of_values, 0),
                 method.unresolved(initial, totals.occupancy),
             )
             most_visits, most_stakes, largest = sizes(totals)

@@ -55,7 +55,7 @@ class Sparse(NamedTuple):
     def unresolved(self, b: jax.Array, y: jax.Array) -> jax.Array:
         """The residual of (I − M)ᵀ y = b where it is large beside that entry of y; 0 elsewhere."""
         residual = b - self._net_outflow(y)
-        return jnp.where(abs(residual) > krylov.tolerance(b.dtype) * abs(y), residual, 0)
+        return jnp.where(abs(residual) > krylov.tolerance(b.dtype) / 4 * abs(y), residual, 0)
 
     def resolved(self, b: jax.Array, y: jax.Array) -> jax.Array:
         """A solution `y` of (I − M)ᵀ y = b, refined until even its tiny entries are accurate."""
