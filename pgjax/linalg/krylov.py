@@ -50,9 +50,7 @@ def iterate(system: System, b: jax.Array, goal: jax.Array) -> jax.Array:
         x, residual, size, _, count = state
         # Unit size keeps squares from overflowing. Below the floor, a run's progress is not real.
         share = jnp.maximum(goal / size / 2, 4 * tolerance(b.dtype))
-        # A power of two scales without rounding, however XLA fuses the product.
-        unit = jnp.ldexp(jnp.ones_like(size), jnp.frexp(size)[1] - 1)
-        change = stored(unit * _correction(system, residual / unit, share))
+        change = _correction(system, residual / size, share, size)
         residual = stored(residual - system.apply_exactly(change))
         return x + change, residual, system.norm(residual), size, count + 1
 
@@ -66,8 +64,8 @@ def iterate(system: System, b: jax.Array, goal: jax.Array) -> jax.Array:
     return jnp.where(size <= goal, x, jnp.nan)
 
 
-def _correction(system: System, b: jax.Array, share: jax.Array) -> jax.Array:
-    """Roughly A⁻¹ b, by three methods in turn, until `share` of the residual's length is left."""
+def _correction(system: System, b: jax.Array, share: jax.Array, scale: jax.Array) -> jax.Array:
+    """Roughly `scale` · A⁻¹ b, by three methods in turn, until `share` of the residual is left."""
     size = _length(b)
     aim = share * size
     # Where a chain mixes fast, nothing beats repeating the guess.
@@ -77,8 +75,8 @@ def _correction(system: System, b: jax.Array, share: jax.Array) -> jax.Array:
     limit = jnp.where(left < size / 10, 0, MAX_SWEEPS)
     # Leaving through the loop stores the result. Older XLA would compute it anew in each reader,
     # and round it differently.
-    found = jnp.where(limit == 0, x + system.guess(z), 0)
-    return _repeat(system, system.sweep, found, b, aim, jnp.inf, limit)[0]
+    found = jnp.where(limit == 0, scale * (x + system.guess(z)), 0)
+    return _repeat(system, system.sweep, found, scale * b, scale * aim, jnp.inf, limit)[0]
 
 
 def _length(x: jax.Array) -> jax.Array:
